@@ -1,0 +1,3 @@
+from msjax.cli import main
+
+main()

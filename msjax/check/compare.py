@@ -1,0 +1,86 @@
+"""Judges one set of gradients, for one cotangent, against the oracle."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from msjax.check.kinks import Neighbourhood
+from msjax.check.oracle import Oracle
+from msjax.check.problem import Arrays
+from msjax.check.tolerance import NUDGE, Precision, tolerances
+
+
+@dataclass
+class Comparison:
+    """Each field after the cotangents has an array for each argument. The last three are masks."""
+
+    cotangents: Arrays
+    got: Arrays
+    want: Arrays
+    bounds: Arrays
+    wrong: Arrays
+    alternative: Arrays  # not autodiff's value, but as valid
+    undefined: Arrays  # autodiff is not finite, and nothing nearby settles it
+    overcounted: bool = False  # each share of a tie is in range, but they do not add up
+
+
+def compare(
+    oracle: Oracle,
+    arrays: Arrays,
+    cotangents: Arrays,
+    got: Arrays,
+    precision: Precision,
+    rng: np.random.Generator,
+) -> Comparison:
+    want = oracle.gradient(arrays, cotangents)
+    largest = precision.largest
+    # Overflowing where the true value is past the dtype's range is the right answer.
+    got = [
+        np.where((abs(w) > largest) & (g * w == np.inf), w, g)
+        for g, w in zip(got, want, strict=True)
+    ]
+    for bounds in tolerances(oracle, arrays, cotangents, want, precision, rng):
+        differs = [~(abs(g - w) <= b) for g, w, b in zip(got, want, bounds, strict=True)]
+        if not _any(differs):
+            break
+
+    # Autodiff can be wrong at single points, so agreeing with it there is not enough.
+    near = Neighbourhood(oracle, arrays, cotangents, bounds, NUDGE)
+    near.visit([rng.uniform(-1, 1, array.shape) for array in arrays])
+    doubtful = [
+        mask & np.isfinite(w) & ~jump & seen
+        for mask, w, jump, seen in zip(
+            near.outside(want), want, near.jumps(), near.seen(), strict=True
+        )
+    ]
+    nothing = [np.zeros(array.shape, bool) for array in arrays]
+    if not _any(differs) and not _any(doubtful):
+        return Comparison(cotangents, got, want, bounds, nothing, nothing, nothing)
+
+    wrong = near.explore(got, list(map(np.logical_or, differs, doubtful)), rng)
+    wrong = [w & (d | ~jump) for w, d, jump in zip(wrong, differs, near.jumps(), strict=True)]
+    at_kinks = [d & ~w & jump for d, w, jump in zip(differs, wrong, near.jumps(), strict=True)]
+    overcounted = _any(at_kinks) and not _any(wrong) and not near.shares_add_up(got)
+    limits = [
+        np.where(w & ~d, limit, x)
+        for w, d, limit, x in zip(wrong, differs, near.middle(), want, strict=True)
+    ]
+    if overcounted:
+        wrong = at_kinks
+    elif _any(wrong):
+        # Rounding may have carried the kernel across a kink that the exact values just miss.
+        rounded = Neighbourhood(oracle, arrays, cotangents, bounds, precision.of_inputs)
+        left = rounded.explore(got, wrong, rng)
+        wrong = [
+            w & (o | ~d | ~j)
+            for w, o, d, j in zip(wrong, left, differs, rounded.jumps(), strict=True)
+        ]
+
+    undefined = [mask & ~np.isfinite(w) for mask, w in zip(wrong, want, strict=True)]
+    alternative = [d & ~w for d, w in zip(differs, wrong, strict=True)]
+    wrong = [w & ~u for w, u in zip(wrong, undefined, strict=True)]
+    return Comparison(cotangents, got, limits, bounds, wrong, alternative, undefined, overcounted)
+
+
+def _any(masks: Arrays) -> bool:
+    return any(mask.any() for mask in masks)

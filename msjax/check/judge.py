@@ -1,0 +1,135 @@
+"""Runs a backward under several cotangents, and sums up what the comparisons found."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from msjax.check.compare import Comparison, compare
+from msjax.check.oracle import Oracle
+from msjax.check.problem import Arrays, MalformedGradients, Problem, is_float
+from msjax.check.report import Finding, Report, Verdict
+from msjax.check.tolerance import Precision, magnitude, typical
+
+Backward = Callable[[Arrays], Sequence[np.ndarray | None]]
+
+_MAX_SINGLE_OUTPUTS = 8
+
+
+def random_cotangents(oracle: Oracle, count: int, rng: np.random.Generator) -> Iterator[Arrays]:
+    """`count` cotangents for all outputs at once, then one for each output alone.
+
+    Signs and sizes vary, but no entry is near zero, where it would hide an error.
+    """
+
+    def draw() -> Arrays:
+        uniform = [(rng.uniform(-1, 1, output.shape), output.dtype) for output in oracle.outputs]
+        return [np.asarray(u + np.copysign(0.5, u), dtype) for u, dtype in uniform]
+
+    for _ in range(count):
+        yield draw()
+    if len(oracle.outputs) > 1:
+        for alone in rng.permutation(len(oracle.outputs))[:_MAX_SINGLE_OUTPUTS]:
+            yield [c if i == alone else np.zeros_like(c) for i, c in enumerate(draw())]
+
+
+def judge(
+    name: str,
+    problem: Problem,
+    oracle: Oracle,
+    backward: Backward,
+    cotangents: Sequence[Arrays],
+    seed: int,
+) -> Report:
+    def report(verdict: Verdict, findings: Sequence[Finding] = (), *notes: str) -> Report:
+        return Report(name, verdict, tuple(findings), seed, len(cotangents), notes)
+
+    if not any(a.size for a in problem.arrays) or not any(o.size for o in oracle.outputs):
+        note = "nothing to check: the arguments or the outputs hold no floating-point values"
+        return report(Verdict.INCONCLUSIVE, (), note)
+    try:
+        results = [backward(cotangent) for cotangent in cotangents]
+    except MalformedGradients as error:
+        return report(Verdict.FAIL, (), str(error))
+    if mismatches := _type_mismatches(problem, results[0]):
+        return report(Verdict.FAIL, mismatches)
+
+    given: list[Any] = [*problem.arrays, *oracle.outputs, *(g for g in results[0] if g is not None)]
+    precision, rng = (
+        Precision.of([array.dtype for array in given]),
+        np.random.default_rng([seed, 1]),
+    )
+    with np.errstate(all="ignore"):  # NaN and infinity are findings here, not accidents
+        arrays, comparisons = _wide(problem.arrays), []
+        for cotangent, result in zip(cotangents, results, strict=True):
+            got = [
+                np.zeros_like(a) if g is None else g for a, g in zip(arrays, result, strict=True)
+            ]
+            comparisons.append(
+                compare(oracle, arrays, _wide(cotangent), _wide(got), precision, rng)
+            )
+        findings = [_finding(problem, leaf, comparisons) for leaf in range(len(arrays))]
+
+    verdict = Verdict.worst(*(finding.verdict for finding in findings))
+    visible = any((magnitude(w) > precision.tiny).any() for c in comparisons for w in c.want)
+    if verdict.ok and not visible:
+        note = "the true gradient is zero everywhere, which a broken kernel could return too"
+        return report(Verdict.INCONCLUSIVE, findings, note)
+    return report(verdict, findings)
+
+
+def _wide(arrays: Sequence[np.ndarray]) -> Arrays:
+    return [np.asarray(array, np.float64) for array in arrays]
+
+
+def _type_mismatches(problem: Problem, gradients: Sequence[np.ndarray | None]) -> list[Finding]:
+    findings = []
+    for name, array, gradient in zip(problem.names, problem.arrays, gradients, strict=True):
+        if gradient is None:
+            continue
+        cause = None
+        if gradient.shape != array.shape:
+            cause = f"the gradient has shape {gradient.shape}, not {array.shape}"
+        # JAX computes on float64 arguments in float32, unless its x64 mode is on.
+        elif not is_float(gradient) or gradient.itemsize < min(array.itemsize, 4):
+            cause = f"the gradient has dtype {gradient.dtype}, not {array.dtype}"
+        if cause:
+            findings.append(Finding(name, array.shape, str(array.dtype), Verdict.FAIL, cause=cause))
+    return findings
+
+
+def _finding(problem: Problem, leaf: int, comparisons: list[Comparison]) -> Finding:
+    array = problem.arrays[leaf]
+    identity = problem.names[leaf], array.shape, str(array.dtype)
+    error = max(_relative_error(comparison, leaf) for comparison in comparisons)
+    for verdict, field in (
+        (Verdict.FAIL, "wrong"),
+        (Verdict.NOT_FINITE, "undefined"),
+        (Verdict.KINK, "alternative"),
+    ):
+        masks = [getattr(comparison, field)[leaf] for comparison in comparisons]
+        if any(mask.any() for mask in masks):
+            mask, worst = max(zip(masks, comparisons, strict=True), key=lambda pair: pair[0].sum())
+            got, want, bound = worst.got[leaf], worst.want[leaf], worst.bounds[leaf]
+            distance = np.nan_to_num(abs(got - want), nan=np.inf)
+            index = np.unravel_index(np.argmax(np.where(mask, distance, -1)), array.shape)
+            values = float(got[index]), float(want[index]), float(bound[index])
+            count = int(np.any(masks, axis=0).sum())
+            return Finding(
+                *identity,
+                verdict,
+                error,
+                count,
+                tuple(map(int, index)),
+                *values,
+                excess=distance / bound,
+            )
+    return Finding(*identity, Verdict.PASS, error)
+
+
+def _relative_error(comparison: Comparison, leaf: int) -> float:
+    got, want = comparison.got[leaf], comparison.want[leaf]
+    size = magnitude(want)
+    errors = abs(got - want) / (size + (typical(size) or 1))
+    counted = ~(comparison.alternative[leaf] | comparison.undefined[leaf])
+    return float(np.max(np.nan_to_num(errors, nan=np.inf, posinf=np.inf), initial=0, where=counted))

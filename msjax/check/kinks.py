@@ -1,0 +1,102 @@
+"""Decides whether a gradient is a valid one where the function has a kink or a tie.
+
+Any mixture of the gradients at points arbitrarily near is valid, so those are sampled.
+"""
+
+import numpy as np
+
+from msjax.check.oracle import Oracle
+from msjax.check.problem import Arrays
+from msjax.check.tolerance import magnitude, typical
+
+_MAX_ROUNDS = 64
+_PATIENCE = 4
+
+
+class Neighbourhood:
+    """The range of each gradient element over points within a relative `radius`."""
+
+    def __init__(
+        self, oracle: Oracle, arrays: Arrays, cotangents: Arrays, bounds: Arrays, radius: float
+    ) -> None:
+        self._oracle, self._arrays, self._cotangents = oracle, arrays, cotangents
+        self._bounds, self._radius = bounds, radius
+        sizes = [magnitude(array) for array in arrays]
+        self._steps = [radius * np.where(s > 0, s, min(typical(s) or 1, 1) * 2**-8) for s in sizes]
+        self._low = [np.full(array.shape, np.inf) for array in arrays]
+        self._high = [np.full(array.shape, -np.inf) for array in arrays]
+        self._several = [np.zeros(array.shape, bool) for array in arrays]
+
+    def visit(self, directions: Arrays) -> tuple[Arrays, Arrays]:
+        """Add the points on both sides along `directions`, and return their gradients."""
+        sides = []
+        for sign in (1, -1):
+            moves = zip(self._arrays, self._steps, directions, strict=True)
+            point = [array + sign * step * direction for array, step, direction in moves]
+            sides.append(self._oracle.gradient(point, self._cotangents))
+            for i, gradient in enumerate(sides[-1]):
+                low, high, bound = self._low[i], self._high[i], self._bounds[i]
+                unseen = (abs(gradient - low) > bound) & (abs(gradient - high) > bound)
+                self._several[i] |= unseen & (high - low > bound)
+                self._low[i], self._high[i] = np.fmin(low, gradient), np.fmax(high, gradient)
+        return sides[0], sides[1]
+
+    def seen(self) -> Arrays:
+        """Where some point had a finite gradient."""
+        return [np.isfinite(high - low) for low, high in zip(self._low, self._high, strict=True)]
+
+    def middle(self) -> Arrays:
+        return [(low + high) / 2 for low, high in zip(self._low, self._high, strict=True)]
+
+    def jumps(self) -> Arrays:
+        """Where the gradient was seen to jump."""
+        return [
+            h - low > 2 * b for low, h, b in zip(self._low, self._high, self._bounds, strict=True)
+        ]
+
+    def outside(self, gradients: Arrays) -> Arrays:
+        """Where `gradients` are not in the range seen so far."""
+        masks = []
+        for i, gradient in enumerate(gradients):
+            low, high = self._low[i], self._high[i]
+            # A sum over many kinks has extremes that no sample of points reaches.
+            slack = self._bounds[i] + np.where(self._several[i], (high - low) / 2, 0)
+            masks.append(~((gradient >= low - slack) & (gradient <= high + slack)))
+        return masks
+
+    def explore(self, gradients: Arrays, suspects: Arrays, rng: np.random.Generator) -> Arrays:
+        """Visit points until the suspects are all in range or no more are; return those left."""
+
+        def remaining() -> Arrays:
+            return list(map(np.logical_and, suspects, self.outside(gradients)))
+
+        self.visit([np.ones(a.shape) for a in self._arrays])
+        self.visit([np.linspace(0.5, 1, a.size).reshape(a.shape) for a in self._arrays])
+        left, idle = remaining(), 0
+        for _ in range(_MAX_ROUNDS):
+            count = sum(mask.sum() for mask in left)
+            if count == 0 or idle == _PATIENCE:
+                break
+            # Pushing the suspects harder than the rest makes each of them win its tie in turn.
+            self.visit([rng.uniform(-1, 1, m.shape) + 2 * m * (idle % 2 == 0) for m in left])
+            left = remaining()
+            idle = idle + 1 if sum(mask.sum() for mask in left) == count else 0
+        return left
+
+    def shares_add_up(self, gradients: Arrays) -> bool:
+        """Whether tied elements share their gradient, and do not each take all of it.
+
+        Moving equal values alike keeps ties intact. The function is smooth along such a
+        direction, so all valid gradients have the same component along it.
+        """
+        directions = [1.5 + np.sin(1e3 * magnitude(array)) for array in self._arrays]
+        ahead, behind = self.visit(directions)
+        excess = rounding = broken = 0.0
+        for i, jumps in enumerate(self.jumps()):
+            counted = jumps & np.isfinite(gradients[i] - ahead[i] + behind[i])
+            move = (self._steps[i] * directions[i])[counted]
+            excess += ((gradients[i] - ahead[i])[counted] * move).sum()
+            rounding += ((self._bounds[i][counted] * move) ** 2).sum()
+            crossed = (abs(ahead[i] - behind[i]) > self._bounds[i])[counted]
+            broken += (2 * (self._high[i] - self._low[i])[counted] * move)[crossed].sum()
+        return bool(abs(excess) <= np.sqrt(rounding) + broken)

@@ -1,0 +1,57 @@
+"""The true gradient: autodiff in float64, on the CPU, whatever the default device is."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+
+from msjax.check import rewrite
+from msjax.check.problem import Arrays, Problem
+
+# The oracle runs a few times on each problem, so compiling it costs more than running it.
+_QUICK_COMPILE = {"xla_backend_optimization_level": 0}
+
+
+@contextmanager
+def on_cpu(x64: bool) -> Iterator[None]:
+    with jax.default_device(jax.local_devices(backend="cpu")[0]), jax.enable_x64(x64):
+        yield
+
+
+class Oracle:
+    def __init__(self, problem: Problem, reference: Callable[..., Any]) -> None:
+        self._problem, self._function = problem, problem.flat(reference)
+        with on_cpu(problem.needs_x64):
+            self._forward = jax.make_jaxpr(self._function)(*problem.arrays)
+            self.outputs = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in self._forward.out_avals]
+            self._backward = jax.make_jaxpr(self._pull)(problem.arrays, self.outputs)
+        self._compiled: dict[tuple[int, bool], Callable[..., Any]] = {}
+
+    def value(self, arrays: Arrays) -> Arrays:
+        """The outputs, in float64."""
+        return self._run(self._forward, arrays, wide=True)
+
+    def gradient(self, arrays: Arrays, cotangents: Arrays) -> Arrays:
+        return self._run(self._backward, [*arrays, *cotangents], wide=True)
+
+    def rounded_gradient(self, cotangents: Arrays) -> Arrays:
+        """What autodiff itself gets in the arguments' own dtypes."""
+        pairs = zip(cotangents, self.outputs, strict=True)
+        operands = [*self._problem.arrays, *(c.astype(output.dtype) for c, output in pairs)]
+        return self._run(self._backward, operands, wide=False)
+
+    def _pull(self, arrays: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+        return jax.vjp(self._function, *arrays)[1](list(cotangents))
+
+    def _run(self, traced: Any, operands: Arrays, *, wide: bool) -> Arrays:
+        if (id(traced), wide) not in self._compiled:
+            small = sum(operand.size for operand in operands) < 100_000
+            self._compiled[id(traced), wide] = jax.jit(
+                lambda operands: rewrite.evaluate(traced, operands, wide=wide),
+                compiler_options=_QUICK_COMPILE if small else None,
+            )
+        with on_cpu(wide or self._problem.needs_x64):
+            operands = [np.asarray(a, np.float64) for a in operands] if wide else operands
+            return [np.asarray(a, np.float64) for a in self._compiled[id(traced), wide](operands)]

@@ -1,0 +1,106 @@
+"""A function and its arguments, seen as flat lists of floating-point arrays."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from msjax.errors import ArgumentError
+
+Arrays = list[np.ndarray]
+
+
+def is_float(value: Any) -> bool:
+    dtype = getattr(value, "dtype", None)
+    return isinstance(value, float) if dtype is None else jnp.issubdtype(dtype, jnp.floating)
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+
+
+class Problem:
+    """Only floating-point leaves are differentiated. All other leaves are passed as they are."""
+
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any]) -> None:
+        if not isinstance(args, tuple | list):
+            raise ArgumentError(f"args must be a tuple of arguments, got {type(args).__name__}")
+        self.function, self.args = function, tuple(args)
+        paths, self._tree = jax.tree.flatten_with_path(self.args)
+        self._leaves = [leaf for _, leaf in paths]
+        _refuse_complex(self._leaves)
+        self.positions = [i for i, leaf in enumerate(self._leaves) if is_float(leaf)]
+        self.arrays = [
+            np.asarray(jnp.asarray(leaf) if type(leaf) is float else leaf)
+            for leaf in (self._leaves[i] for i in self.positions)
+        ]
+        names = _parameter_names(function, len(self.args))
+        self.names = [
+            names[path[0].idx] + jax.tree_util.keystr(path[1:])
+            for path, _ in (paths[i] for i in self.positions)
+        ]
+        self.uses_jax_arrays = any(isinstance(self._leaves[i], jax.Array) for i in self.positions)
+        self.needs_x64 = jnp.result_type(float) == "float64" or any(
+            a.dtype == "float64" for a in self.arrays
+        )
+
+    def arguments(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
+        """The arguments, with `arrays` in place of their floating-point leaves."""
+        leaves = list(self._leaves)
+        for position, array in zip(self.positions, arrays, strict=True):
+            leaves[position] = array
+        return jax.tree.unflatten(self._tree, leaves)
+
+    def flat(self, function: Callable[..., Any]) -> Callable[..., list[Any]]:
+        """`function` from the floating-point leaves to its floating-point outputs."""
+
+        def run(*arrays: Any) -> list[Any]:
+            outputs = jax.tree.leaves(function(*self.arguments(arrays)))
+            _refuse_complex(outputs)
+            return [output for output in outputs if is_float(output)]
+
+        return run
+
+    def flat_gradients(self, gradients: Any) -> list[np.ndarray | None]:
+        """One gradient per floating-point leaf, from a tuple with one per argument."""
+        if len(self.args) == 1 and not isinstance(gradients, tuple | list):
+            gradients = (gradients,)
+        if not isinstance(gradients, tuple | list) or len(gradients) != len(self.args):
+            count = len(gradients) if isinstance(gradients, tuple | list) else 1
+            raise MalformedGradients(
+                f"expected {len(self.args)} gradients, one per argument; got {count}"
+            )
+        leaves: list[Any] = []
+        for number, (tree, gradient) in enumerate(
+            zip(jax.tree_util.treedef_children(self._tree), gradients, strict=True)
+        ):
+            try:
+                leaves += (
+                    [None] * tree.num_leaves
+                    if gradient is None or not tree.num_leaves
+                    else tree.flatten_up_to(gradient)
+                )
+            except ValueError as error:
+                raise MalformedGradients(f"gradient {number} is not shaped like {tree}") from error
+        return [None if leaves[i] is None else to_numpy(leaves[i]).copy() for i in self.positions]
+
+
+class MalformedGradients(Exception):
+    """What a backward returned does not have the structure of the arguments."""
+
+
+def _refuse_complex(leaves: list[Any]) -> None:
+    if any(jnp.issubdtype(getattr(leaf, "dtype", int), jnp.complexfloating) for leaf in leaves):
+        raise ArgumentError("complex arrays are not supported; use real and imaginary parts")
+
+
+def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # a built-in may have no signature
+        return [f"args[{i}]" for i in range(count)]
+    names = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
+    return [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]

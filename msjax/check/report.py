@@ -1,0 +1,126 @@
+"""What a gradient check found."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+
+
+class Verdict(StrEnum):
+    """From best to worst. The first two are ok."""
+
+    PASS = "pass"
+    KINK = "valid at a kink"
+    INCONCLUSIVE = "inconclusive"
+    NOT_FINITE = "reference not finite"
+    FAIL = "fail"
+
+    @property
+    def ok(self) -> bool:
+        return self in (Verdict.PASS, Verdict.KINK)
+
+    @classmethod
+    def worst(cls, *verdicts: "Verdict") -> "Verdict":
+        return max(verdicts, key=list(cls).index, default=cls.INCONCLUSIVE)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The result for one argument, or one leaf of a pytree.
+
+    `index`, `got`, `want` and `tolerance` are those of the worst element. `error` is the largest
+    difference, relative to the element's size plus a typical one's. `count` is how many
+    elements the verdict is about, and `excess` is each element's error over its tolerance.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    verdict: Verdict
+    error: float = 0.0
+    count: int = 0
+    index: tuple[int, ...] | None = None
+    got: float | None = None
+    want: float | None = None
+    tolerance: float | None = None
+    cause: str | None = None
+    excess: np.ndarray | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def share(self) -> float:
+        return self.count / max(math.prod(self.shape), 1)
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}
+        return {name: _plain(value) for name, value in fields.items()} | {"share": self.share}
+
+    def lines(self) -> list[str]:
+        head = f"{self.name} {self.dtype}{list(self.shape)}: {self.verdict}"
+        if self.verdict is Verdict.PASS:
+            return [f"{head}, worst error {self.error:.1e}"]
+        if self.count:
+            head += (
+                f", {self.count:,} of {math.prod(self.shape):,} elements ({100 * self.share:.3g}%)"
+            )
+        lines = [head]
+        if self.index is not None:
+            place = f"at {list(self.index)}: " if self.index else ""
+            lines.append(
+                f"  {place}got {self.got:.7g}, want {self.want:.7g} ± {self.tolerance:.1e}"
+            )
+        return lines + ([f"  likely cause: {self.cause}"] if self.cause else [])
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The result of `check_gradient`. Print it, assert on `ok`, or save `to_dict()` as JSON."""
+
+    name: str
+    verdict: Verdict
+    findings: tuple[Finding, ...]
+    seed: int
+    cotangents: int
+    notes: tuple[str, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict.ok
+
+    @property
+    def error(self) -> float:
+        """The worst relative error of any argument."""
+        return max((finding.error for finding in self.findings), default=0.0)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "ok": self.ok,
+            "verdict": self.verdict.value,
+            "error": _plain(self.error),
+            "seed": self.seed,
+            "cotangents": self.cotangents,
+            "arguments": [finding.to_dict() for finding in self.findings],
+            "notes": list(self.notes),
+        }
+
+    def __repr__(self) -> str:
+        head = (
+            f"{self.name}: {self.verdict.upper()} ({self.cotangents} cotangents, seed {self.seed})"
+        )
+        body = [*(line for finding in self.findings for line in finding.lines()), *self.notes]
+        return "\n  ".join([head, *body])
+
+
+def _plain(value: Any) -> Any:
+    """A value that strict JSON can hold."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return (
+        list(value) if isinstance(value, tuple) else str(value) if isinstance(value, str) else value
+    )

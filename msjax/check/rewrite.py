@@ -1,0 +1,98 @@
+"""Re-evaluates a traced function without its custom derivative rules, and optionally in float64.
+
+Promoting the trace, and not just the arguments, also reaches casts, closed-over weights and
+loop carries, and it leaves random masks as they were.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+_CALLS = {
+    "checkpoint",
+    "closed_call",
+    "core_call",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "eval_jaxpr",
+    "jit",
+    "remat2",
+}
+# These depend on the exact bits of their operands, or run code that cannot be rewritten.
+_OPAQUE = {"bitcast_convert_type", "ffi_call", "io_callback", "pallas_call", "pure_callback"}
+
+
+def without_rules(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` with every `custom_jvp` and `custom_vjp` in it replaced by its forward."""
+
+    def plain(*arguments: Any) -> Any:
+        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        outputs = evaluate(traced, jax.tree.leaves(arguments), wide=False)
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+    return plain
+
+
+def evaluate(traced: Any, arguments: Sequence[Any], *, wide: bool) -> list[Any]:
+    """Run a jaxpr on flat arguments. With `wide`, every float is a float64."""
+    jaxpr: Any = traced.jaxpr if isinstance(traced, ClosedJaxpr) else traced
+    constants = traced.consts if isinstance(traced, ClosedJaxpr) else ()
+    promote = _promote if wide else lambda value: value
+    values = dict(zip(jaxpr.constvars, map(promote, constants), strict=True))
+    values.update(zip(jaxpr.invars, map(promote, arguments), strict=True))
+
+    def read(atom: Any) -> Any:
+        if isinstance(atom, Literal):
+            return promote(np.asarray(atom.val, cast(Any, atom.aval).dtype)) if wide else atom.val
+        return values[atom]
+
+    for equation in jaxpr.eqns:
+        primitive, operands, params = (
+            equation.primitive,
+            map(read, equation.invars),
+            equation.params,
+        )
+        if primitive.name in _CALLS:
+            results = evaluate(params.get("call_jaxpr") or params["jaxpr"], [*operands], wide=wide)
+        else:
+            if primitive.name in _OPAQUE:
+                operands = map(jnp.astype, operands, (v.aval.dtype for v in equation.invars))
+            else:
+                params = {name: _rewritten(name, value, wide) for name, value in params.items()}
+            results = primitive.bind(*operands, **params)
+            results = results if primitive.multiple_results else [results]
+        values.update(zip(equation.outvars, map(promote, results), strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _wide_dtype(dtype: Any) -> Any:
+    if jnp.issubdtype(dtype, jnp.floating):
+        return np.dtype("float64")
+    return np.dtype("complex128") if jnp.issubdtype(dtype, jnp.complexfloating) else dtype
+
+
+def _promote(value: Any) -> Any:
+    dtype = value.dtype if hasattr(value, "dtype") else np.result_type(value)
+    return value if _wide_dtype(dtype) == dtype else jnp.asarray(value, _wide_dtype(dtype))
+
+
+def _rewritten(name: str, value: Any, wide: bool) -> Any:
+    """A parameter of a primitive: loops and branches hold jaxprs, casts hold dtypes."""
+    if isinstance(value, ClosedJaxpr | Jaxpr):
+        jaxpr: Any = value.jaxpr if isinstance(value, ClosedJaxpr) else value
+        types = [
+            jax.ShapeDtypeStruct(t.shape, _wide_dtype(t.dtype) if wide else t.dtype)
+            for t in (variable.aval for variable in jaxpr.invars)
+        ]
+        traced = jax.make_jaxpr(partial(evaluate, value, wide=wide))(types)
+        return traced if isinstance(value, ClosedJaxpr) else traced.jaxpr
+    if name == "branches":
+        return tuple(_rewritten(name, branch, wide) for branch in value)
+    if wide and name == "precision":
+        return None  # a float64 product on a CPU is exact enough, and takes no other algorithm
+    return _wide_dtype(value) if wide and isinstance(value, np.dtype) else value

@@ -1,0 +1,140 @@
+"""How far a correct kernel may be from the true gradient, element by element.
+
+The bound is a multiple of the dtype's rounding error times the size of what was rounded. It
+starts from the gradient itself, and looks harder at the problem only if that is not met.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from msjax.check.oracle import Oracle
+from msjax.check.problem import Arrays
+
+NUDGE = 2.0**-32  # far below float32's resolution, and far above float64's
+_SAMPLES = 4
+
+
+class Precision(NamedTuple):
+    """Relative errors that rounding in one dtype explains."""
+
+    epsilon: float
+    of_terms: float  # of the terms that an element is the sum of
+    of_neighbours: float  # of a typical element, since algorithms such as Winograd's mix them
+    of_inputs: float  # of each input, and of each intermediate that is as good as one
+    tiny: float  # what may be flushed to zero
+    largest: float
+
+    @classmethod
+    def of(cls, dtypes: Sequence[Any]) -> "Precision":
+        limits = max((jnp.finfo(dtype) for dtype in dtypes), key=lambda info: info.eps)
+        # Against a float64 kernel the oracle is no better than the kernel.
+        epsilon = max(float(limits.eps), 2.0**-40)
+        if limits.bits <= 16:  # sums are expected in float32, so only their results are rounded
+            tiny = limits.smallest_subnormal * 4 if limits.nexp < 8 else limits.smallest_normal
+            return cls(
+                epsilon, 4 * epsilon, 2 * epsilon, 2 * epsilon, float(tiny), float(limits.max)
+            )
+        # This admits a plain running sum of a million terms, and is still 16 times below 0.1%.
+        return cls(
+            epsilon,
+            512 * epsilon,
+            64 * epsilon,
+            8 * epsilon,
+            float(limits.smallest_normal),
+            float(limits.max),
+        )
+
+
+def magnitude(array: np.ndarray) -> np.ndarray:
+    """Absolute values, with 0 for what is not finite."""
+    return np.where(np.isfinite(array), np.abs(array), 0)
+
+
+def typical(sizes: np.ndarray) -> float:
+    """The median of the sizes that are not zero."""
+    sample = sizes.ravel()[:: 1 + 2 * (sizes.size // 20_000)]
+    sample = sample[sample > 0] if sample.any() else sizes[sizes > 0]
+    return float(np.median(sample)) if sample.size else 0.0
+
+
+def tolerances(
+    oracle: Oracle,
+    arrays: Arrays,
+    cotangents: Arrays,
+    want: Arrays,
+    precision: Precision,
+    rng: np.random.Generator,
+) -> Iterator[Arrays]:
+    """Bounds for each gradient, each at least as wide, and dearer, than the one before."""
+
+    def bound(size: np.ndarray) -> np.ndarray:
+        return precision.of_terms * size + (
+            precision.of_neighbours * typical(size) + precision.tiny
+        )
+
+    sizes = [magnitude(gradient) for gradient in want]
+    yield [bound(size) for size in sizes]
+
+    # Terms that cancel under this cotangent add up under others with the same magnitudes.
+    flipped = [
+        oracle.gradient(arrays, [c * _signs(c, rng) for c in cotangents]) for _ in range(_SAMPLES)
+    ]
+    sizes = list(map(np.maximum, sizes, _root_mean_square(flipped)))
+    slopes = _root_mean_square(
+        [_sensitivity(oracle, arrays, cotangents, rng) for _ in range(_SAMPLES)]
+    )
+    bounds = [
+        bound(size) + precision.of_inputs * np.maximum(slope, typical(slope))
+        for size, slope in zip(sizes, slopes, strict=True)
+    ]
+    yield bounds
+
+    # A saturated function's slope is a small difference of large values, as in 1 - tanh(x)**2.
+    # Nearer the origin the gradient shows how large those values are.
+    shrunk = [
+        oracle.gradient([a * factor for a in arrays], cotangents) for factor in (1 / 4, 1 / 64)
+    ]
+    widest = []
+    for index, rounded in enumerate(oracle.rounded_gradient(cotangents)):
+        noise = 4 * magnitude(rounded - want[index])
+        unsaturated = precision.of_inputs * np.maximum(*(magnitude(s[index]) for s in shrunk))
+        ceiling = max(precision.of_inputs * sizes[index].max(initial=0), noise.max(initial=0))
+        noise = np.maximum(_below_jumps(noise, sizes[index]), typical(noise))
+        widest.append(bounds[index] + noise + np.minimum(unsaturated, ceiling))
+    yield widest
+
+
+def _below_jumps(noise: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """Where rounding crosses a kink, its effect is the jump, which is no licence for more."""
+    return np.minimum(noise, np.maximum(size, typical(size)) / 2)
+
+
+def _signs(like: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return rng.integers(0, 2, like.shape, np.int8) * 2.0 - 1
+
+
+def _sensitivity(
+    oracle: Oracle, arrays: Arrays, cotangents: Arrays, rng: np.random.Generator
+) -> Arrays:
+    """The change in the gradient per relative change in the arguments.
+
+    Both points lie on the same side of the arguments, so a kink there does not count.
+    """
+    steps = [
+        magnitude(a) * _signs(a, rng) * rng.uniform(0.75, 1.25, a.shape) * NUDGE for a in arrays
+    ]
+    near, far = (
+        oracle.gradient([a + k * step for a, step in zip(arrays, steps, strict=True)], cotangents)
+        for k in (1, 2)
+    )
+    return [(b - a) / NUDGE for a, b in zip(near, far, strict=True)]
+
+
+def _root_mean_square(samples: list[Arrays]) -> Arrays:
+    return [
+        np.sqrt(sum(magnitude(sample) ** 2 for sample in leaf) / len(leaf))
+        for leaf in zip(*samples, strict=True)
+    ]

@@ -1,0 +1,42 @@
+"""Terminal output. Results go to standard output; progress and errors to standard error."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+
+def printable(value: Any) -> str:
+    """Names come from files, so their control characters must not reach the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+
+
+def say(message: Any = "", style: str = "", *, stderr: bool = False) -> None:
+    lines = "\n".join(map(printable, str(message).split("\n")))
+    Console(stderr=stderr, soft_wrap=True).print(Text(lines, style))
+
+
+def complain(message: str) -> None:
+    say(f"error: {printable(message)}", "red", stderr=True)
+
+
+def show_table(
+    headers: Sequence[str], rows: Iterable[Sequence[Any]], title: str | None = None
+) -> None:
+    columns = (Column(header, overflow="fold") for header in headers)
+    table = Table(*columns, title=title, title_justify="left", box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
+    console = Console()
+    console.print(table) if console.is_terminal else Console(width=10_000).print(table)
+
+
+def show_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def verdict(word: str, ok: bool) -> Text:
+    return Text(word, "green") if ok else Text(word.upper(), "bold red")

@@ -1,0 +1,154 @@
+"""A whole file, ready to be traced: its steps, its variables and its other constants."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from msjax.errors import ArgumentError, FormatError, UnsupportedError, located
+from msjax.graph.link import link
+from msjax.graph.steps import Step, in_order, needed_for, populate_nodes, upstream
+from msjax.populate import Result
+from msjax.populate.optimizer import OPTIMIZERS
+from msjax.schema import MetaGraph, TensorSpec
+from msjax.schema.file import MAX_TENSOR_ELEMENTS
+from msjax.schema.records import dtype_of
+
+_ANONYMOUS = re.compile(r"(^|/)data-\d+$")
+_MAX_STATIC_ELEMENTS = 1 << 20
+
+
+class Graph:
+    """Tensors go by their index in the file; `variables` maps the names of some to that index."""
+
+    def __init__(self, file: MetaGraph) -> None:
+        self.file, self.tensors = file, file.tensors or ()
+        self.inputs, self.outputs = file.inputs or (), file.outputs or ()
+        steps = link(populate_nodes(file), self.tensors)
+        made = {tensor for step in steps for tensor in step.results}
+        self.constants = {
+            index
+            for index, tensor in enumerate(self.tensors)
+            if (tensor.data or 0 in tensor.shape) and index not in made
+        }.difference(self.inputs)
+        self.steps = in_order(steps, self.constants.union(self.inputs).__contains__)
+        if not self.outputs or not made.union(self.inputs, self.constants).issuperset(self.outputs):
+            raise FormatError("the graph has no output, or one that no node makes")
+        shaping = (t for s in steps for i, t in enumerate(s.inputs) if i in s.op.entry.static)
+        self._static = upstream(self.steps, shaping, lambda step: step.kind != "Shape")
+        self.variables = self._name_variables()
+        self.names = {tensor: name for name, tensor in self.variables.items()}
+
+    def spec(self, tensor: int) -> TensorSpec:
+        """What the file says of a tensor."""
+        stored = self.tensors[tensor]
+        shape = None if -2 in stored.shape else stored.shape
+        return TensorSpec(shape, dtype_of(stored.data_type), name=stored.name, format=stored.format)
+
+    def initial_variables(self) -> dict[str, np.ndarray]:
+        return {name: self.tensors[tensor].array() for name, tensor in self.variables.items()}
+
+    def bind(
+        self, variables: Mapping[str, Any], inputs: Iterable[tuple[int, Any]]
+    ) -> dict[int, Any]:
+        """Values by tensor, for `run`."""
+        return {self.variables[name]: value for name, value in variables.items()} | dict(inputs)
+
+    def run(
+        self,
+        values: Mapping[int, Any],
+        wanted: Sequence[int],
+        *,
+        writers: Sequence[Step] = (),
+        training: bool = False,
+        key: Array | None = None,
+    ) -> tuple[list[Array], dict[str, Array]]:
+        """Compute the `wanted` tensors from `values`, and what `writers` do to the variables.
+
+        Every step reads the variables as they were. Only writers of the same variable see each
+        other's results, so that no update is lost.
+        """
+        values, updated = dict(values), dict[int, Array]()
+        writing = {step.node for step in writers}
+        read = [tensor for step in writers for tensor in step.inputs]
+        running = writing.union(s.node for s in needed_for(self.steps, [*wanted, *read], values))
+        for step in self.steps:
+            if step.node not in running:
+                continue
+            inputs = [self._value(values, tensor) for tensor in step.inputs]
+            targets = self._targets(step) if step.node in writing else {}
+            for position, variable in targets.items():
+                inputs[position] = updated.get(variable, inputs[position])
+            with located(f"node {step.name!r}"), jax.named_scope(step.kind):
+                result = self.run_step(step, inputs, training, key)
+            for tensor, value in zip(step.outputs, result.outputs, strict=False):
+                values.setdefault(tensor, value)
+            for position, value in result.updates.items():
+                if position in step.handed_on:
+                    values[step.handed_on[position]] = value
+                elif position in targets:
+                    updated[targets[position]] = value.astype(inputs[position].dtype)
+        outputs = [jnp.asarray(self._value(values, tensor)) for tensor in wanted]
+        return outputs, {self.names[tensor]: value for tensor, value in updated.items()}
+
+    def run_step(self, step: Step, inputs: list[Any], training: bool, key: Array | None) -> Result:
+        """Run one step. A subclass may change how."""
+        if key is not None and "key" in step.op.entry.parameters:
+            key = jax.random.fold_in(key, step.node)
+        run = partial(step.op.run, *inputs, training=training, key=key)
+        if self._static.isdisjoint(step.outputs):
+            result = run()
+            _require_size(result, MAX_TENSOR_ELEMENTS)
+            return result
+        # It decides a shape, so it must be computed now.
+        _require_size(jax.eval_shape(run), _MAX_STATIC_ELEMENTS)
+        with jax.ensure_compile_time_eval():
+            return run()
+
+    def _value(self, values: Mapping[int, Any], tensor: int) -> Any:
+        if tensor in values:
+            return values[tensor]
+        if tensor not in self.constants:
+            name = self.tensors[tensor].name
+            raise FormatError(f"tensor {name!r} has no value: its node has fewer outputs")
+        stored = self.tensors[tensor]
+        return stored.array() if stored.data else np.zeros(stored.shape, np.int32)
+
+    def _targets(self, step: Step) -> dict[int, int]:
+        """The variable behind each input that the step writes."""
+        targets = {}
+        for position in set(step.op.entry.writes).difference(step.handed_on):
+            targets[position] = step.inputs[position]
+            if targets[position] not in self.names:
+                raise UnsupportedError(f"node {step.name!r} updates a tensor that is no variable")
+        return targets
+
+    def _name_variables(self) -> dict[str, int]:
+        """Variables are what training may change, and the weights; the rest are literals."""
+        used = {tensor for step in self.steps for tensor in step.inputs}
+        state = {tensor for step in self.steps for tensor in step.writes}
+        state.update(t for step in self.steps if step.kind in OPTIMIZERS for t in step.inputs)
+        variables: dict[str, int] = {}
+        for index in sorted((self.constants & used) - self._static):
+            tensor = self.tensors[index]
+            if tensor.data and (index in state or _is_weight(tensor.name or "", tensor.array())):
+                unique = tensor.name and tensor.name not in variables
+                variables[f"{tensor.name}" if unique else f"{tensor.name or ''}#{index}"] = index
+        return variables
+
+
+def _is_weight(name: str, array: np.ndarray) -> bool:
+    if not np.issubdtype(array.dtype, np.floating):
+        return False
+    return not (_ANONYMOUS.search(name) and array.min() == array.max())
+
+
+def _require_size(result: Result, limit: int) -> None:
+    for output in result.outputs:
+        if output.size > limit:
+            raise ArgumentError(f"an output of shape {output.shape} is over {limit:,} elements")

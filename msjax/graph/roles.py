@@ -1,0 +1,65 @@
+"""Finds what a graph's tensors are for: data or target, prediction or loss."""
+
+from typing import NamedTuple
+
+from msjax.graph.graph import Graph
+from msjax.graph.steps import Step, downstream, needed_for, upstream
+
+_LOSS_SCOPES = ("loss_fct", "_loss_fn", "SigmoidCrossEntropy")
+_LOSSES = (
+    "SoftmaxCrossEntropyWithLogits",
+    "SparseSoftmaxCrossEntropyWithLogits",
+    "NLLLoss",
+    "SigmoidCrossEntropyWithLogits",
+    "BinaryCrossEntropy",
+    "SmoothL1Loss",
+)
+
+
+class Roles(NamedTuple):
+    """An inference graph has no loss and no targets, and its outputs are its predictions."""
+
+    data: tuple[int, ...]
+    targets: tuple[int, ...]
+    predictions: tuple[int, ...]
+    loss: int | None
+    loss_steps: tuple[Step, ...]
+    writers: tuple[Step, ...]
+
+
+def find_roles(graph: Graph) -> Roles:
+    """Go by the graph's structure. Names only help, since shared code mixes up their scopes."""
+    writers = tuple(step for step in graph.steps if step.writes)
+    updates = [step for step in writers if step.kind != "FusedBatchNorm"]
+    placeholders = downstream(graph.steps, (t for step in updates for t in step.outputs))
+    losses = [tensor for tensor in graph.outputs if tensor not in placeholders]
+    if not updates or not losses:
+        return Roles(graph.inputs, (), graph.outputs, None, (), writers)
+
+    forward = needed_for(graph.steps, losses[:1])
+    varying = downstream(forward, graph.inputs)
+    # A reduction of weights is a penalty on them, not a layer.
+    written = (tensor for step in updates for tensor in step.writes)
+    weights = downstream(forward, written, lambda step: step.kind != "ReduceFusion") - varying
+    layers = [
+        tensor
+        for step in forward
+        if not weights.isdisjoint(step.inputs)
+        for tensor in varying.intersection(step.outputs)
+    ]
+    network = upstream(forward, layers)
+    late = downstream(forward, [t for t in graph.inputs if t not in network and layers])
+    for step in forward:
+        is_loss = step.kind in _LOSSES or any(scope in step.name for scope in _LOSS_SCOPES)
+        if is_loss and network.isdisjoint(step.outputs):
+            late.update(step.outputs)
+    late = downstream(forward, late) - network
+
+    loss_steps = tuple(step for step in forward if not late.isdisjoint(step.outputs))
+    learned = downstream(forward, layers) - late
+    handed = (tensor for step in loss_steps for tensor in step.inputs if tensor in learned)
+    predictions = tuple(dict.fromkeys(handed)) or (losses[0],)
+    used = upstream(forward, predictions)
+    data = tuple(tensor for tensor in graph.inputs if tensor in used)
+    targets = tuple(tensor for tensor in graph.inputs if tensor not in used)
+    return Roles(data, targets, predictions, losses[0], loss_steps, writers)

@@ -1,0 +1,84 @@
+"""One group's convolution as matrix products, which are XLA's fast path on a CPU."""
+
+import itertools
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from msjax.ops._blocks import CACHED_BYTES, Blocks
+from msjax.ops._window import Axis, Window, total
+from msjax.ops.conv.problem import Problem
+
+
+def blocks(problem: Problem, copies: int = 2) -> Blocks:
+    """Blocks that hold `copies` of the patches: joining them from slices takes a second one."""
+    filter_bytes = 4 * math.prod(problem.w_shape)
+    # Every block passes over the whole filter, so a large filter wants large blocks.
+    budget = min(max(CACHED_BYTES, 2 * filter_bytes), problem.workspace_limit)
+    return Blocks(problem.batch, copies * patch_bytes(problem), budget)
+
+
+def patch_bytes(problem: Problem) -> int:
+    """The size of one sample's patches, unless they are the sample itself."""
+    window = problem.window
+    if window.tap_count == 1 and window.out == window.size:
+        return 0
+    return 4 * math.prod(window.out) * window.tap_count * problem.inputs * problem.groups
+
+
+def forward(x: Array, w: Array, problem: Problem) -> Array:
+    matrix = w.reshape(-1, problem.outputs)
+
+    def block(x: Array) -> Array:
+        y = jnp.dot(_patches(x, problem.window), matrix, precision=problem.precision)
+        return y.reshape(len(x), *problem.window.out, problem.outputs)
+
+    return blocks(problem).map(block, x)
+
+
+def grad_input(dy: Array, w: Array, problem: Problem) -> Array:
+    window, matrix = problem.window, w.reshape(-1, problem.outputs)
+    zero = np.zeros((), dy.dtype)
+
+    def block(dy: Array) -> Array:
+        patches = jnp.dot(dy.reshape(-1, problem.outputs), matrix.T, precision=problem.precision)
+        patches = patches.reshape(*dy.shape[:3], *window.kernel, problem.inputs)
+        patches = patches.transpose(0, 1, 3, 2, 4, 5)
+        placements = itertools.product(_placements(window.rows), _placements(window.columns))
+        return window.merge_cells(
+            total(
+                lax.pad(patches, zero, [(0, 0, 0), *rows, *columns, (0, 0, 0)])
+                for rows, columns in placements
+            )
+        )
+
+    return blocks(problem, copies=1).map(block, dy)
+
+
+def grad_filter(dy: Array, x: Array, problem: Problem) -> Array:
+    def block(dy: Array, x: Array) -> Array:
+        rows = dy.reshape(-1, problem.outputs)
+        return jnp.dot(_patches(x, problem.window).T, rows, precision=problem.precision)
+
+    dw = blocks(problem).sum(block, dy, x)
+    return dw.reshape(*problem.window.kernel, problem.inputs, problem.outputs)
+
+
+def _patches(x: Array, window: Window) -> Array:
+    """One row for each window. Joining columns, then rows, copies longer runs than taps would."""
+    padded, (rows, columns) = window.pad(x), window
+    wide = jnp.concatenate([padded[:, :, columns.tap(j)] for j in range(columns.kernel)], -1)
+    patches = jnp.concatenate([wide[:, rows.tap(i)] for i in range(rows.kernel)], -1)
+    return patches.reshape(-1, patches.shape[-1])
+
+
+def _placements(axis: Axis) -> list[list[tuple[int, int, int]]]:
+    """For each shift, the `lax.pad` that turns the axes (output, tap) into (cell, position)."""
+    placements = []
+    for shift in axis.shifts():
+        first = -axis.before - shift * axis.stride
+        taps = first, axis.stride - first - axis.extent, axis.dilation - 1
+        placements.append([(shift, axis.cells - axis.out - shift, 0), taps])
+    return placements

@@ -1,0 +1,112 @@
+"""Cuts arrays of any length, or a stream of batches of any size, into the graph's batches."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from msjax.errors import DataError
+from msjax.graph.batch_axes import Axis
+from msjax.train.inputs import Input, arrange
+
+_CHUNK_BYTES = 8 << 20
+_CHUNK_BATCHES = 32
+
+
+class Chunk(NamedTuple):
+    """Several batches, stacked, of which the first `samples` samples are new.
+
+    The rest repeat earlier samples, so that every chunk has the same shape.
+    """
+
+    arrays: list[np.ndarray]
+    samples: int
+
+
+class Batcher:
+    def __init__(self, inputs: Sequence[Input], axes: Sequence[Axis], size: int) -> None:
+        self.inputs, self.axes, self.size = inputs, axes, size
+
+    def is_stream(self, data: Any) -> bool:
+        """Whether `data` is an iterable of batches, and not the whole arrays."""
+        if isinstance(data, Mapping) or hasattr(data, "shape"):
+            return False
+        if isinstance(data, str | bytes) or not isinstance(data, Iterable):
+            raise DataError(
+                f"data must be arrays or an iterable of batches, got {type(data).__name__}"
+            )
+        if not isinstance(data, tuple | list) or not data or not hasattr(data[0], "shape"):
+            return True
+        return len(self.inputs) == 1 and len(data) > 1 and isinstance(data, list)
+
+    def samples(self, data: Any) -> list[np.ndarray]:
+        """Views of the arrays as `[sample, row, ...]`. Nothing is copied."""
+        values = arrange(self.inputs, data if isinstance(data, tuple | list) else [data], {})
+        views = [_by_sample(*each) for each in zip(values, self.inputs, self.axes, strict=True)]
+        if len({len(view) for view in views}) > 1:
+            counts = (
+                f"{len(v)} in {i.spec.name!r}" for v, i in zip(views, self.inputs, strict=True)
+            )
+            raise DataError(f"the inputs differ in their number of samples: {', '.join(counts)}")
+        return views
+
+    def chunks(
+        self, data: Any, rng: np.random.Generator | None = None, group: int = 1
+    ) -> Iterator[Chunk]:
+        """Chunks of a multiple of `group` batches. `rng` shuffles arrays, but not a stream."""
+        batch_bytes = sum(math.prod(i.shape) * i.spec.dtype.itemsize for i in self.inputs)
+        most = max(min(_CHUNK_BYTES // max(batch_bytes, 1), _CHUNK_BATCHES) // group, 1)
+        step = self.size * group
+        if self.is_stream(data):
+            yield from self._stream_chunks(data, most * step)
+            return
+        views = self.samples(data)
+        count = len(views[0])
+        order = np.arange(count) if rng is None else rng.permutation(count)
+        length = min(most, -(-count // step)) * step
+        for start in range(0, count, max(length, 1)):
+            picked = order[np.arange(start, start + length) % count]
+            yield self.chunk([view[picked] for view in views], min(length, count - start))
+
+    def chunk(self, views: Sequence[np.ndarray], samples: int) -> Chunk:
+        """Stack `[sample, row, ...]` arrays, of a multiple of the batch size, into batches."""
+        arrays = []
+        for view, each, axis in zip(views, self.inputs, self.axes, strict=True):
+            batches = view.reshape(len(view) // self.size, self.size * axis.rows, *view.shape[2:])
+            arrays.append(each.converted(np.moveaxis(batches, 1, 1 + axis.position), 1))
+        return Chunk(arrays, samples)
+
+    def _stream_chunks(self, batches: Iterable[Any], length: int) -> Iterator[Chunk]:
+        held: list[list[np.ndarray]] = []
+        count, first = 0, None
+        for batch in itertools.chain(batches, [None]):
+            if batch is not None:
+                # The source may reuse its buffers.
+                held.append([view.copy() for view in self.samples(batch)])
+                count += len(held[-1][0])
+            if count >= length or (batch is None and count):
+                views = [np.concatenate(parts) for parts in zip(*held, strict=True)]
+                while count >= length:
+                    head, views = [v[:length] for v in views], [v[length:] for v in views]
+                    first, count = first or head, count - length
+                    yield self.chunk(head, length)
+                held = [views]
+                if batch is None and count:
+                    pool = [
+                        np.concatenate(pair) for pair in zip(views, first or views, strict=True)
+                    ]
+                    yield self.chunk([np.resize(p, (length, *p.shape[1:])) for p in pool], count)
+
+
+def _by_sample(value: Any, each: Input, axis: Axis) -> np.ndarray:
+    array, at = np.asarray(value), axis.position
+
+    def others(shape: tuple[int, ...]) -> tuple[int, ...]:
+        return len(shape), *shape[:at], *shape[at + 1 :]
+
+    if others(array.shape) not in map(others, each.forms()) or array.shape[at] % axis.rows:
+        raise each.mismatch(array.shape, (*each.shape[:at], -1, *each.shape[at + 1 :]), at)
+    rows = np.moveaxis(array, at, 0)
+    return rows.reshape(len(rows) // axis.rows, axis.rows, *rows.shape[1:])

@@ -1,0 +1,65 @@
+"""Predictions and metrics for any number of samples, from a graph of one batch size."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from msjax.errors import DataError
+from msjax.train.batches import Batcher
+from msjax.train.feed import Feed
+
+
+def batches(batcher: Batcher, data: Any) -> Iterator[tuple[list[np.ndarray], int]]:
+    """Each batch, and how many of its samples are new."""
+    for arrays, samples in batcher.chunks(data):
+        for index, start in enumerate(range(0, samples, batcher.size)):
+            yield [array[index] for array in arrays], min(batcher.size, samples - start)
+
+
+def predict(run: Callable[..., Sequence[Any]], feed: Feed, data: Sequence[Any]) -> list[np.ndarray]:
+    """Run the graph at its own batch size, and join the real samples' predictions."""
+    axes = feed.required_axes.predictions
+    parts = [
+        [np.zeros(spec.shape or (), spec.dtype).take([], axis.position)]
+        for spec, axis in zip(feed.predictions, axes, strict=True)
+    ]
+    pending = [(run(batch), count) for batch, count in batches(feed.data_batcher, tuple(data))]
+    for outputs, count in pending:
+        for part, output, axis in zip(parts, outputs, axes, strict=True):
+            part.append(np.asarray(output).take(range(count * axis.rows), axis.position))
+    return [np.concatenate(part, axis.position) for part, axis in zip(parts, axes, strict=True)]
+
+
+def evaluate(run: Callable[..., dict[str, Any]], batcher: Batcher, data: Any) -> dict[str, float]:
+    """The mean of what `run` measures for each batch, with every sample counted once.
+
+    A short batch is filled up with its first sample. The measures are sums over samples, so
+    that sample's share is known from a batch of nothing else, and can be taken out again.
+    """
+    weighted: list[tuple[float, dict[str, Any]]] = []
+    for batch, count in batches(batcher, data):
+        if count < batcher.size:
+            weighted.append((count - batcher.size, run(_filled(batcher, batch, 1))))
+            batch = _filled(batcher, batch, count)
+        weighted.append((batcher.size, run(batch)))
+    if not weighted:
+        raise DataError("there are no samples to evaluate")
+    total = sum(weight for weight, _ in weighted)
+    return {
+        name: float(
+            sum(
+                weight * np.asarray(measures[name], np.float64).mean()
+                for weight, measures in weighted
+            )
+            / total
+        )
+        for name in sorted(weighted[0][1], reverse=True)
+    }
+
+
+def _filled(batcher: Batcher, batch: list[np.ndarray], count: int) -> list[np.ndarray]:
+    """`batch` with the first sample in place of those from `count` on."""
+    picked = np.where(np.arange(batcher.size) < count, np.arange(batcher.size), 0)
+    chunk = batcher.chunk([view[picked] for view in batcher.samples(batch)], count)
+    return [array[0] for array in chunk.arrays]

@@ -1,0 +1,136 @@
+"""What a model takes and gives, sample by sample: its inputs, batch axes and kind of labels."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from msjax.errors import ArgumentError, DataError
+from msjax.graph import Program
+from msjax.graph.batch_axes import Axis, BatchAxes, find_batch_axes
+from msjax.schema import TensorSpec
+from msjax.train.batches import Batcher
+from msjax.train.inputs import Input
+from msjax.train.metrics import Accuracy
+
+_CLASS_STEPS = (
+    "SparseSoftmaxCrossEntropyWithLogits",
+    "NLLLoss",
+    "SoftmaxCrossEntropyWithLogits",
+    "Softmax",
+    "LogSoftmax",
+)
+_THRESHOLDS = {"SigmoidCrossEntropyWithLogits": 0.0, "BinaryCrossEntropy": 0.5}
+
+
+class Feed:
+    """Everything here is worked out on first use, since it takes a trace or a compilation."""
+
+    def __init__(
+        self,
+        program: Program,
+        predict: Callable[..., Any],
+        batch_axis: int | Mapping[str, int] | None,
+    ) -> None:
+        self._program, self._predict, self._graph = program, predict, program.graph
+        self._roles = program.roles
+        specs = {tensor: self._graph.spec(tensor) for tensor in self._graph.inputs}
+        if not isinstance(batch_axis, Mapping):
+            batch_axis = (
+                {}
+                if batch_axis is None
+                else {str(specs[t].name): batch_axis for t in self._roles.data}
+            )
+        by_name = {spec.name: tensor for tensor, spec in specs.items()}
+        for name, axis in batch_axis.items():
+            if name not in by_name or not 0 <= axis < len(specs[by_name[name]].shape or ()):
+                raise ArgumentError(
+                    f"batch_axis: the inputs {list(by_name)} have no axis {axis} in {name!r}"
+                )
+        self._given = {by_name[name]: axis for name, axis in batch_axis.items()}
+        self._specs = specs
+
+    @cached_property
+    def predictions(self) -> tuple[TensorSpec, ...]:
+        """As computed, since the sizes that a file stores can be stale."""
+        specs = [self._specs[tensor] for tensor in self._roles.data]
+        stored = [self._graph.spec(tensor) for tensor in self._roles.predictions]
+        if any(spec.shape is None or -1 in spec.shape for spec in specs):
+            return tuple(stored)
+        data = [jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in specs]
+        outputs = jax.eval_shape(self._program.predict, self._graph.initial_variables(), data)
+        return tuple(
+            TensorSpec(o.shape, o.dtype, name=s.name) for o, s in zip(outputs, stored, strict=True)
+        )
+
+    @cached_property
+    def inputs(self) -> list[Input]:
+        """All inputs, in the file's order."""
+        return [Input(spec, self._classes(tensor)) for tensor, spec in self._specs.items()]
+
+    @cached_property
+    def data(self) -> list[Input]:
+        return [Input(self._specs[tensor]) for tensor in self._roles.data]
+
+    @cached_property
+    def batch_axes(self) -> BatchAxes | None:
+        """None where the graph mixes its samples, or has inputs of no fixed size."""
+        specs = [each.spec for each in self.data]
+        if not specs or any(not spec.shape or min(spec.shape) < 1 for spec in specs):
+            return None
+        given = [self._given.get(tensor) for tensor in self._roles.data]
+        return find_batch_axes(self._predict, self._graph.initial_variables(), specs, given)
+
+    @cached_property
+    def data_batcher(self) -> Batcher:
+        return Batcher(self.data, self.required_axes.data, self.required_axes.size)
+
+    @cached_property
+    def batcher(self) -> Batcher:
+        found = self.required_axes
+        axes = dict(zip(self._roles.data, found.data, strict=True))
+        for tensor in self._roles.targets:
+            shape = self._specs[tensor].shape or ()
+            if tensor in self._given:
+                axes[tensor] = Axis(self._given[tensor], shape[self._given[tensor]] // found.size)
+            else:
+                axes[tensor] = found.of_target(shape, self.predictions[0].shape or ())
+        return Batcher(self.inputs, [axes[tensor] for tensor in self._specs], found.size)
+
+    @cached_property
+    def accuracy(self) -> Callable[[Sequence[Any], Sequence[Any]], Any] | None:
+        """From the predictions and the batch to each sample's accuracy, if the graph classifies."""
+        if len(self._roles.targets) != 1 or len(self.predictions) != 1:
+            return None
+        position = self._graph.inputs.index(self._roles.targets[0])
+        target, shape = self.inputs[position], self.predictions[0].shape or ()
+        kinds = [step.kind for step in self._roles.loss_steps]
+        threshold = next((_THRESHOLDS[kind] for kind in kinds if kind in _THRESHOLDS), None)
+        labelled = target.classes == shape[-1] and np.prod(target.forms()[1]) == np.prod(shape[:-1])
+        if not labelled and (threshold is None or target.shape != shape):
+            return None
+        measure = Accuracy(self.required_axes.predictions[0], None if labelled else threshold)
+        return lambda predictions, batch: measure(predictions[0], batch[position])
+
+    @property
+    def required_axes(self) -> BatchAxes:
+        if self.batch_axes is None:
+            shapes = ", ".join(f"{each.spec.name!r} {list(each.shape)}" for each in self.data)
+            raise DataError(
+                f"no axis of the inputs keeps the samples apart, "
+                f"so the model takes only its own shapes: {shapes}"
+            )
+        return self.batch_axes
+
+    def _classes(self, tensor: int) -> int | None:
+        """How many classes a target has, if it holds labels."""
+        steps = [step for step in self._roles.loss_steps if step.kind in _CLASS_STEPS]
+        spec = self._specs[tensor]
+        if tensor not in self._roles.targets or not spec.shape or not steps:
+            return None
+        if spec.dtype.kind == "f":
+            return spec.shape[-1] if len(spec.shape) > 1 else None
+        shape = self.predictions[0].shape or ()
+        return shape[-1] if len(shape) > 1 and np.prod(shape[:-1]) == np.prod(spec.shape) else None

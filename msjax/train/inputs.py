@@ -1,0 +1,111 @@
+"""Matches what the user passes to a model's inputs: by position or name, in shape and dtype."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from msjax.errors import DataError
+from msjax.schema import TensorSpec
+
+
+class Input(NamedTuple):
+    """`classes` is set for a target that holds labels, as indices or as one-hot rows."""
+
+    spec: TensorSpec
+    classes: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.spec.shape or ()
+
+    @property
+    def holds_indices(self) -> bool:
+        return self.classes is not None and self.spec.dtype.kind in "iu"
+
+    def forms(self) -> list[tuple[int, ...]]:
+        """The shapes that one batch may have: the file's, then those of other label forms."""
+        if self.classes is None:
+            return [self.shape]
+        column = len(self.shape) > 1 and self.shape[-1] == 1
+        indices = self.shape if self.holds_indices and not column else self.shape[:-1]
+        return [self.shape, indices, (*indices, 1), (*indices, self.classes)]
+
+    def batch(self, value: Any) -> Any:
+        """One batch, in the file's shape and dtype."""
+        if not hasattr(value, "shape"):
+            value = np.asarray(value)
+        if value.shape == self.shape and value.dtype == self.spec.dtype and not self.holds_indices:
+            return value
+        if tuple(value.shape) not in self.forms():
+            raise self.mismatch(tuple(value.shape), self.shape)
+        return self.converted(np.asarray(value), 0)
+
+    def converted(self, array: np.ndarray, leading: int) -> np.ndarray:
+        """A batch in one of its `forms`, after `leading` other axes, in the file's form."""
+        name, shape = self.spec.name, (*array.shape[:leading], *self.shape)
+        if array.dtype.kind in "cOSUmM":
+            raise DataError(f"input {name!r} takes numbers, got {array.dtype}")
+        if self.classes is None or (array.shape == shape and not self.holds_indices):
+            return _cast(name, array, self.spec.dtype)
+        if array.size > np.prod(shape):
+            if not (np.isin(array, (0, 1)).all() and (array.sum(-1) == 1).all()):
+                raise DataError(f"input {name!r} takes class indices, or rows that are one-hot")
+            array = array.argmax(-1)
+        labels = _cast(name, array, np.dtype("int32"))
+        if labels.size and not 0 <= labels.min() <= labels.max() < self.classes:
+            bad = labels.min() if labels.min() < 0 else labels.max()
+            raise DataError(
+                f"input {name!r} has the label {bad}; the classes are 0 to {self.classes - 1}"
+            )
+        if not self.holds_indices:
+            labels = labels.reshape(-1, 1) == np.arange(self.classes)
+        return labels.reshape(shape).astype(self.spec.dtype, copy=False)
+
+    def mismatch(self, got: tuple[int, ...], want: Sequence[int], axis: int = 0) -> DataError:
+        """`want` has -1 for a batch axis of any length."""
+
+        def fits(shape: Sequence[int]) -> bool:
+            pairs = enumerate(zip(shape, want, strict=False))
+            return len(shape) == len(want) and all(a == b or i == axis for i, (a, b) in pairs)
+
+        fix = ""
+        if fits(got):
+            fix = "; a training graph has its batch size built in, and `fit` batches any number"
+        elif len(got) == 4 and fits((got[0], *got[2:], got[1])):
+            fix = "; it is channels-first, so transpose it with (0, 2, 3, 1)"
+        elif fits((*got, 1)):
+            fix = "; add the channel axis with x[..., None]"
+        elif fits((1, *got)):
+            fix = "; add the batch axis with x[None]"
+        elif len(want) == 4 and len(got) in (3, 4) and got[1] < want[1] and got[2] < want[2]:
+            fix = f"; pad or resize the images to {want[1]}x{want[2]}"
+        shown = ", ".join("N" if size < 0 else str(size) for size in want)
+        return DataError(f"input {self.spec.name!r} takes shape [{shown}], got {list(got)}{fix}")
+
+
+def arrange(
+    inputs: Sequence[Input], positional: Sequence[Any], named: Mapping[str, Any]
+) -> list[Any]:
+    """One value for each input, in the file's order."""
+    if len(positional) == len(inputs) and not named and not isinstance(positional[0], Mapping):
+        return list(positional)
+    if len(positional) == 1 and isinstance(positional[0], Mapping):
+        positional, named = (), {**positional[0], **named}
+    names = [str(each.spec.name) for each in inputs]
+    if len(positional) > len(names) or set(names[len(positional) :]) != set(named):
+        got = ", ".join([f"{len(positional)} by position"] * bool(positional) + [*map(repr, named)])
+        raise DataError(f"expected the inputs {', '.join(map(repr, names))}; got {got or 'none'}")
+    return [*positional, *(named[name] for name in names[len(positional) :])]
+
+
+def _cast(name: str | None, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if array.dtype == dtype or dtype.kind == "f":
+        return array.astype(dtype, copy=False)
+    with np.errstate(invalid="ignore"):
+        result = array.astype(dtype)
+    if (result != array).any():
+        raise DataError(
+            f"input {name!r} takes {dtype}, which cannot hold {array[result != array][0]}"
+        )
+    return result

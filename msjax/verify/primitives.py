@@ -1,0 +1,118 @@
+"""Checks gradient primitives, through populate, on their sample cases."""
+
+import dataclasses
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from msjax.check import Report, Verdict, check_gradient
+from msjax.errors import ArgumentError, PrimitiveError
+from msjax.populate import populate
+from msjax.schema.primitive import suggestion
+from msjax.verify.case import CASES, Case, Draw
+
+DTYPES = ("float32", "float64", "bfloat16", "float16")
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """The reports for all cases of one primitive."""
+
+    primitive: str
+    reports: tuple[Report, ...]
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict.ok
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.worst(*(report.verdict for report in self.reports))
+
+    @property
+    def error(self) -> float:
+        return max(report.error for report in self.reports)
+
+    def to_dict(self) -> dict[str, Any]:
+        worst = max(self.reports, key=lambda report: report.error)
+        return {
+            "primitive": self.primitive,
+            "cases": len(self.reports),
+            "worst_error": worst.to_dict()["error"],
+            "verdict": self.verdict.value,
+            "ok": self.ok,
+            "failures": [report.to_dict() for report in self.reports if not report.ok],
+        }
+
+    def __str__(self) -> str:
+        head = f"{self.primitive}: {self.verdict}, worst error {self.error:.1e}"
+        return "\n".join([head, *(str(report) for report in self.reports if not report.ok)])
+
+
+def select(patterns: Iterable[str] = ()) -> list[str]:
+    """The primitives that a pattern names, or else those whose name contains it, in any case."""
+    chosen = set()
+    for pattern in patterns:
+        found = [name for name in CASES if pattern.lower() == name.lower()]
+        found = found or [name for name in CASES if pattern.lower() in name.lower()]
+        if not found:
+            raise PrimitiveError(
+                f"no gradient primitive matches {pattern!r}{suggestion(pattern, CASES)}"
+            )
+        chosen.update(found)
+    return sorted(chosen or CASES)
+
+
+def verify_primitives(
+    names: Sequence[str] = (),
+    *,
+    dtype: str = "float32",
+    seed: int = 0,
+    rounds: int = 1,
+    on_outcome: Callable[[Outcome], None] = lambda outcome: None,
+) -> list[Outcome]:
+    """Check msjax's own kernels for the primitives that `names` select, or for all."""
+
+    def run(name: str) -> Outcome:
+        outcome = verify_primitive(name, dtype=dtype, seed=seed, rounds=rounds)
+        on_outcome(outcome)
+        return outcome
+
+    # Most of the time goes to XLA's compiler, which releases the interpreter lock.
+    pool = ThreadPoolExecutor(2)
+    try:
+        return list(pool.map(run, select(names)))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def verify_primitive(
+    name: str, *, dtype: str = "float32", seed: int = 0, rounds: int = 1
+) -> Outcome:
+    """Check one primitive. Each of the `rounds` draws its cases with new sizes and values."""
+    if name not in CASES:
+        raise PrimitiveError(f"{name!r} is no gradient primitive{suggestion(name, CASES)}")
+    if dtype not in DTYPES or rounds < 1 or seed < 0:
+        raise ArgumentError(
+            f"expected a dtype of {', '.join(DTYPES)}, a seed of 0 or more and at least one round; "
+            f"got {dtype!r}, {seed} and {rounds}"
+        )
+    with jax.enable_x64(dtype == "float64"):
+        draw = Draw([seed, zlib.crc32(name.encode())], jnp.dtype(dtype))
+        drawn = [case for _ in range(rounds) for case in CASES[name](draw)]
+        return Outcome(name, tuple(_check(case, seed) for case in drawn))
+
+
+def _check(case: Case, seed: int) -> Report:
+    op = populate(case.primitive).with_kwargs(**case.linked)
+
+    @jax.jit
+    def backward(cotangent: Any, *args: Any) -> Sequence[Any]:
+        return case.gradients(cotangent, *op(*case.inputs(cotangent, *args)))
+
+    report = check_gradient(case.reference, case.args, backward=backward, seed=seed)
+    return dataclasses.replace(report, name=repr(case.primitive))

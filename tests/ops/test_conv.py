@@ -1,0 +1,189 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from msjax import MsjaxError, ops
+from msjax.ops import _window
+from msjax.ops.conv import problem, select
+from tests.helpers import assert_close, normal, torch_value_and_gradients, value_and_gradients
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+@st.composite
+def convolutions(draw, algorithm=None):
+    winograd = str(algorithm).startswith("winograd")
+    kernel = (3, 3) if winograd else draw(pairs(1, 4))
+    stride, dilation = ((1, 1), (1, 1)) if winograd else (draw(pairs(1, 3)), draw(pairs(1, 2)))
+    groups, outputs = draw(pairs(1, 3))
+    inputs = 1 if algorithm == "depthwise" else draw(st.integers(1, 3))
+    size = [(k - 1) * d + draw(st.integers(1, 7)) for k, d in zip(kernel, dilation, strict=True)]
+    options = {"stride": stride, "dilation": dilation, "groups": groups}
+    options["padding"] = draw(st.tuples(pairs(0, 3), pairs(0, 3)))
+    return (
+        (draw(st.integers(1, 3)), *size, inputs * groups),
+        (*kernel, inputs, outputs * groups),
+        options,
+    )
+
+
+def torch_conv(torch, x, w, padding, **options):
+    padded = torch.nn.functional.pad(x.permute(0, 3, 1, 2), (*padding[1], *padding[0]))
+    return torch.nn.functional.conv2d(padded, w.permute(3, 2, 0, 1), **options).permute(0, 2, 3, 1)
+
+
+@pytest.mark.parametrize("algorithm", [None, *select.ALGORITHMS])
+@settings(max_examples=7)
+@given(data=st.data())
+def test_agrees_with_torch(torch, algorithm, data):
+    x_shape, w_shape, options = data.draw(convolutions(algorithm))
+    rng = np.random.default_rng(0)
+    arguments = normal(rng, *x_shape), normal(rng, *w_shape)
+    want, dy = torch_value_and_gradients(
+        torch, partial(torch_conv, torch, **options), arguments, rng
+    )
+    ours = partial(ops.conv2d, algorithm=algorithm, **options)
+    assert_close(value_and_gradients(ours, arguments, dy), want, 5e-5)
+    assert_close(jax.jit(partial(ops.conv2d.reference, **options))(*arguments), want[0])
+
+
+@settings(max_examples=10)
+@given(convolutions(), pairs(0, 2))
+def test_transposed_agrees_with_torch(torch, convolution, extra):
+    (*leading, _), w_shape, options = convolution
+    rng = np.random.default_rng(0)
+    arguments = normal(rng, *leading, w_shape[3]), normal(rng, *w_shape)
+    (top, bottom), (left, right) = options["padding"]
+    assume(top + bottom < leading[1] and left + right < leading[2])
+
+    def theirs(x, w):
+        shared = {name: options[name] for name in ("stride", "dilation", "groups")}
+        full = torch.nn.functional.conv_transpose2d(
+            x.permute(0, 3, 1, 2), w.permute(3, 2, 0, 1), **shared
+        )
+        cropped = torch.nn.functional.pad(full, (-left, extra[1] - right, -top, extra[0] - bottom))
+        return cropped.permute(0, 2, 3, 1)
+
+    want, dy = torch_value_and_gradients(torch, theirs, arguments, rng)
+    ours = partial(ops.conv2d_transpose, output_padding=extra, **options)
+    assert_close(value_and_gradients(ours, arguments, dy), want, 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "groups", "stride"),
+    [("products", 2, 2), ("winograd4", 1, 1), ("depthwise", 4, 1), ("depthwise", 4, 2)],
+)
+def test_the_paths_for_large_inputs(monkeypatch, rng, algorithm, groups, stride):
+    """Blocks that overlap at the end of the batch, and borders computed apart."""
+    monkeypatch.setattr(problem, "MAX_WORKSPACE_BYTES", 60_000)
+    monkeypatch.setattr(_window, "_MAX_PADDED_COPY", 0)
+    arguments = normal(rng, 13, 11, 19, 4), normal(rng, 3, 3, 4 // groups, 4)
+    options = {"padding": ((4, 1), (0, 2)), "groups": groups, "stride": stride}
+    dy = normal(rng, *ops.conv2d.reference(*arguments, **options).shape)
+    ours = partial(ops.conv2d, algorithm=algorithm, **options)
+    assert "scan" in str(jax.make_jaxpr(jax.vjp(ours, *arguments)[1])(dy))
+    want = value_and_gradients(partial(ops.conv2d.reference, **options), arguments, dy)
+    assert_close(value_and_gradients(ours, arguments, dy), want, 1e-4)
+
+
+@pytest.mark.parametrize("algorithm", select.ALGORITHMS)
+def test_an_infinity_spreads_no_further_than_in_the_direct_sum(rng, algorithm):
+    x, w, dy = normal(rng, 1, 9, 9, 2), normal(rng, 3, 3, 1, 2), normal(rng, 1, 7, 7, 2)
+    x[0, 4, 4, 0], dy[0, 2, 3, 0] = np.inf, np.nan
+    got = value_and_gradients(partial(ops.conv2d, groups=2, algorithm=algorithm), (x, w), dy)
+    assert [int((~np.isfinite(leaf)).sum()) for leaf in jax.tree.leaves(got)] == [9, 9, 9]
+
+
+def test_groups_with_stride_and_dilation():
+    x = np.float32([range(1, 7), range(10, 70, 10)]).T[None, None]
+    w = np.float32([[1, 2], [3, 4]]).T[None, :, None]
+    conv = partial(ops.conv2d, stride=(1, 2), dilation=(1, 2), groups=2)
+    y, (dx, dw) = value_and_gradients(conv, (x, w), np.float32([[1, -1], [2, 5]]).T[None, None])
+    assert y[0, 0].T.tolist() == [[7, 13], [150, 290]]
+    assert dw[0, :, 0].T.tolist() == [[-2, -2], [170, 310]]
+    assert dx[0, 0].T.tolist() == [[1, 0, 1, 0, -2, 0], [6, 0, 23, 0, 20, 0]]
+
+
+def test_strided_transpose():
+    x, w, dy = (np.float32(v).reshape(1, 1, -1, 1) for v in ([1, 2], [5], [1, 2, 3, 4]))
+    y, (dx, dw) = value_and_gradients(partial(ops.conv2d_transpose, stride=(1, 3)), (x, w), dy)
+    assert (y.ravel().tolist(), dx.ravel().tolist(), dw.item()) == ([5, 0, 0, 10], [5, 20], 9)
+
+
+@pytest.mark.parametrize(
+    ("padding", "explicit"),
+    [("SAME", ((0, 1), (1, 1))), ("Valid", 0), (1, ((1, 1), (1, 1))), ([0, 2], ((0, 0), (2, 2)))],
+)
+def test_spellings_of_padding(rng, padding, explicit):
+    conv = partial(ops.conv2d, normal(rng, 1, 6, 5, 2), normal(rng, 3, 3, 2, 2), stride=2)
+    assert_close(conv(padding=padding), conv(padding=explicit), 0)
+
+
+def test_an_empty_batch(rng):
+    x, w = np.zeros((0, 5, 5, 2), np.float32), normal(rng, 3, 3, 2, 4)
+    y, (dx, dw) = value_and_gradients(ops.conv2d, (x, w), np.zeros((0, 3, 3, 4), np.float32))
+    assert (y.shape, dx.shape, dw.any()) == ((0, 3, 3, 4), x.shape, False)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"stride": 0}, "stride must be"),
+        ({"padding": "full"}, "padding must be"),
+        ({"padding": -1}, "padding must be"),
+        ({"groups": 2}, "has 2 channels"),
+        ({"groups": 3}, "groups must divide"),
+        ({"dilation": 3}, "does not fit"),
+        ({"algorithm": "depthwise"}, "does not apply"),
+        ({"algorithm": "fft"}, "must be one of"),
+    ],
+)
+def test_refusals(options, message):
+    with pytest.raises(MsjaxError, match=message):
+        ops.conv2d(jnp.ones((1, 5, 5, 2)), jnp.ones((3, 3, 2, 4)), **options)
+
+
+def test_a_cotangent_of_the_wrong_shape_is_refused():
+    with pytest.raises(MsjaxError, match=r"dy must have shape \(1, 3, 3, 4\)"):
+        ops.conv2d_grad_input(jnp.ones((1, 4, 3, 4)), jnp.ones((3, 3, 2, 4)), (1, 5, 5, 2))
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "groups", "stride"),
+    [
+        ((16, 56, 56, 96), (3, 3, 1, 96), 96, 1),
+        ((1, 90, 90, 32), (7, 7, 1, 32), 32, 1),
+        ((1, 112, 112, 64), (3, 3, 2, 64), 32, 1),
+        ((1, 64, 64, 128), (3, 3, 128, 128), 1, 1),
+        ((3, 7, 7, 512), (3, 3, 512, 512), 1, 1),
+        ((32, 32, 32, 1), (5, 5, 1, 6), 1, 1),
+        ((1, 224, 224, 3), (7, 7, 3, 16), 1, 2),
+    ],
+)
+def test_temporary_memory_is_bounded(x_shape, w_shape, groups, stride):
+    def memory(conv):
+        conv = partial(conv, padding="same", groups=groups, stride=stride)
+        arguments = tuple(jax.ShapeDtypeStruct(shape, "float32") for shape in (x_shape, w_shape))
+        step = jax.jit(partial(value_and_gradients, conv))
+        return step.lower(arguments, jax.eval_shape(conv, *arguments)).compile().memory_analysis()
+
+    ours, stock = memory(ops.conv2d), memory(ops.conv2d.reference)
+    operands = ours.argument_size_in_bytes + ours.output_size_in_bytes
+    assert ours.temp_size_in_bytes <= max(4 * operands, stock.temp_size_in_bytes)
+
+
+def test_convolutions_in_a_loop_keep_the_layout_of_the_fast_path(rng):
+    def step(w, x):
+        return w - jax.grad(lambda w, x: ops.conv2d(ops.conv2d(x, w), w).sum())(w, x), None
+
+    run = jax.jit(partial(jax.lax.scan, step))
+    text = run.lower(normal(rng, 3, 3, 16, 16), normal(rng, 2, 4, 8, 8, 16)).compile().as_text()
+    if jax.default_backend() == "cpu":
+        assert text.count("dim_labels=") == text.count("dim_labels=b01f_01io->b01f") > 0
