@@ -62,6 +62,7 @@ def measure(workload, scan):
         contenders["torch"] = torch_step(workload, arguments, dy)
         theirs = [t.permute(0, 2, 3, 1) if t.ndim == 4 else t for t in contenders["torch"]()]
         require_agreement((y, gradients[0]), [t.numpy() for t in theirs])
+    del y, gradients
     operands = memory.argument_size_in_bytes + memory.output_size_in_bytes
     limit = max(4 * operands, stock_memory.temp_size_in_bytes)
     return race(contenders), memory.temp_size_in_bytes / limit

@@ -74,6 +74,7 @@ class Problem:
                 f"expected {len(self.args)} gradients, one per argument; got {count}"
             )
         leaves: list[Any] = []
+        tree: Any
         for number, (tree, gradient) in enumerate(
             zip(jax.tree_util.treedef_children(self._tree), gradients, strict=True)
         ):

@@ -4,6 +4,7 @@ import os
 import shutil
 import uuid
 from pathlib import Path
+from typing import Any
 
 from msjax.errors import FormatError, located
 from msjax.schema.decode import Decoder
@@ -18,7 +19,7 @@ MAX_TENSOR_ELEMENTS = 2**31 - 1
 
 Source = str | os.PathLike[str] | bytes
 
-_RECORDS = {
+_RECORDS: dict[str, Any] = {
     "MetaGraph": MetaGraph,
     "SubGraph": SubGraph,
     "CNode": Node,

@@ -72,13 +72,13 @@ class Input(NamedTuple):
         fix = ""
         if fits(got):
             fix = "; a training graph has its batch size built in, and `fit` batches any number"
-        elif len(got) == 4 and fits((got[0], *got[2:], got[1])):
+        elif len(got) == 4 and fits((*got[:1], *got[2:], *got[1:2])):
             fix = "; it is channels-first, so transpose it with (0, 2, 3, 1)"
         elif fits((*got, 1)):
             fix = "; add the channel axis with x[..., None]"
         elif fits((1, *got)):
             fix = "; add the batch axis with x[None]"
-        elif len(want) == 4 and len(got) in (3, 4) and got[1] < want[1] and got[2] < want[2]:
+        elif len(want) == 4 and len(got) in (3, 4) and all(np.less(got[1:3], want[1:3])):
             fix = f"; pad or resize the images to {want[1]}x{want[2]}"
         shown = ", ".join("N" if size < 0 else str(size) for size in want)
         return DataError(f"input {self.spec.name!r} takes shape [{shown}], got {list(got)}{fix}")
