@@ -123,3 +123,22 @@ class Builder:
 
     def bytes(self, *outputs):
         return schema.to_bytes(self.file(*outputs))
+
+
+def run_in_lite(folder, jobs):
+    """Run `{name: (bytes of a file, inputs)}` in MindSpore Lite. A job that fails gives None."""
+    interpreter = outside("MSJAX_LITE_PYTHON")
+    for index, (content, inputs) in enumerate(jobs.values()):
+        (folder / f"{index}.ms").write_bytes(content)
+        np.savez(folder / f"{index}.in.npz", *inputs)
+    subprocess.run(
+        [interpreter, ROOT / "tests" / "lite_runner.py", folder], check=True, timeout=300
+    )
+
+    def outputs(path):
+        if not path.exists():
+            return None
+        with np.load(path) as file:
+            return list(file.values())
+
+    return {name: outputs(folder / f"{index}.out.npz") for index, name in enumerate(jobs)}

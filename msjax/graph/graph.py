@@ -17,7 +17,7 @@ from msjax.populate import Result
 from msjax.populate.optimizer import OPTIMIZERS
 from msjax.schema import MetaGraph, TensorSpec
 from msjax.schema.file import MAX_TENSOR_ELEMENTS
-from msjax.schema.records import dtype_of
+from msjax.schema.records import DTYPES, dtype_of
 
 _ANONYMOUS = re.compile(r"(^|/)data-\d+$")
 _MAX_STATIC_ELEMENTS = 1 << 20
@@ -39,7 +39,13 @@ class Graph:
         self.steps = in_order(steps, self.constants.union(self.inputs).__contains__)
         if not self.outputs or not made.union(self.inputs, self.constants).issuperset(self.outputs):
             raise FormatError("the graph has no output, or one that no node makes")
-        shaping = (t for s in steps for i, t in enumerate(s.inputs) if i in s.op.entry.static)
+        dtypes = {index: DTYPES.get(tensor.data_type) for index, tensor in enumerate(self.tensors)}
+        shaping = (
+            tensor
+            for step in steps
+            for position, tensor in enumerate(step.inputs)
+            if step.op.entry.is_static(position, dtypes.get(tensor))
+        )
         self._static = upstream(self.steps, shaping, lambda step: step.kind != "Shape")
         self.variables = self._name_variables()
         self.names = {tensor: name for name, tensor in self.variables.items()}

@@ -13,6 +13,8 @@ _INHERITED = {
     "ActivationGrad": ("Activation", ("alpha", "approximate", "low", "high")),
     "MaxPoolGrad": ("MaxPoolFusion", _POOL_GEOMETRY),
     "AvgPoolGrad": ("AvgPoolFusion", _POOL_GEOMETRY),
+    "LayerNormGrad": ("LayerNormFusion", ("epsilon",)),
+    "ResizeGrad": ("Resize", ("coordinates", "rounding", "cubic_coefficient")),
 }
 _CONV_GRADIENTS = ("Conv2DBackpropInputFusion", "Conv2DBackpropFilterFusion")
 _CARRIERS = ("Transpose", "Cast", "Reshape")
@@ -22,6 +24,7 @@ class _Linker:
     def __init__(self, steps: Sequence[Step], tensors: Sequence[Tensor]) -> None:
         self._tensors = tensors
         self._producers = {tensor: step for step in steps for tensor in step.outputs}
+        self._resizes = [step for step in steps if step.kind == "Resize" and step.outputs]
         self._sources: dict[int, int] = {}
         self._readers = collections.defaultdict(list)
         for step in steps:
@@ -40,6 +43,10 @@ class _Linker:
         if step.kind == "BatchNormGrad" and "FusedBatchNormGradCPU" in step.name:
             dy, x, scale, bias, mean, variance = step.inputs
             return step._replace(inputs=(dy, x, scale, mean, variance, bias))
+        if step.kind == "ArgMaxFusion" and len(step.outputs) == 2:
+            return step._replace(op=step.op.with_kwargs(both=True))
+        if step.kind == "InstanceNorm" and self._tensors[step.inputs[0]].format == "NCHW":
+            return step._replace(op=step.op.with_kwargs(channels_first=True))
         if step.kind == "LSTMGradData":
             return step._replace(handed_on={7: self._used_reserve(step.inputs[7])})
         if step.kind == "LSTMGradWeight":
@@ -64,7 +71,9 @@ class _Linker:
         for forward in self._forward_candidates(step):
             theirs = forward.op.kwargs
             # What the backward node does state stands, so that an audit can find it wrong.
-            stated = ("kind", "window", "stride", "alpha") if theirs.get("window", 1) else ()
+            stated = (
+                ("kind", "window", "stride", "alpha", "method") if theirs.get("window", 1) else ()
+            )
             if all(own[name] == theirs.get(name) for name in stated if name in own):
                 taken = {name: theirs[name] for name in names if name in theirs}
                 return step._replace(op=step.op.with_kwargs(**taken))
@@ -79,7 +88,26 @@ class _Linker:
         readers = [reader for source in sources for reader in self._readers[source, kind]]
         if step.kind == "ActivationGrad":
             return makers if step.op.kwargs["kind"] == "elu" else readers
+        if step.kind == "ResizeGrad" and step.inputs[1] not in self._producers:
+            readers = readers or self._resizes_like(step)
         return [reader for reader in readers if reader in makers] or readers
+
+    def _resizes_like(self, step: Step) -> list[Step]:
+        """This form shares no tensor with its forward node, so only the sizes can tell."""
+        dy, size = (self._tensors[tensor] for tensor in step.inputs)
+        found = [
+            forward
+            for forward in self._resizes
+            if forward.op.kwargs["method"] == step.op.kwargs["method"]
+            and (forward.op.kwargs["coordinates"] == "align_corners")
+            == step.op.primitive["align_corners"]
+            and self._tensors[forward.inputs[0]].shape[1:3]
+            in ((), size.data and tuple(size.array().flat))
+            and self._tensors[forward.outputs[0]].shape in ((), dy.shape or ())
+        ]
+        if len({tuple(f.op.kwargs[name] for name in _INHERITED[step.kind][1]) for f in found}) > 1:
+            raise UnsupportedError(f"node {step.name!r} fits several Resize nodes that differ")
+        return found
 
     def _shape_is_channels_first(self, step: Step) -> bool:
         layout = self._tensors[step.inputs[2]].format

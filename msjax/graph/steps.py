@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msjax.errors import FormatError, UnsupportedError, located
 from msjax.populate import REGISTRY, Op, populate
-from msjax.schema import MetaGraph
+from msjax.schema import MetaGraph, Primitive, Tensor
 from msjax.schema.records import DTYPES
 
 
@@ -62,11 +62,19 @@ def populate_nodes(file: MetaGraph) -> list[Step]:
         with located(f"node {name!r}"):
             if node.primitive is None:
                 raise FormatError("it has no primitive")
-            op = populate(node.primitive)
+            op = populate(_completed(node.primitive, [(file.tensors or ())[i] for i in inputs]))
             with located(node.primitive.name):
                 op.require_count(len(inputs))
         steps.append(Step(index, name, op, inputs, node.outputs or ()))
     return steps
+
+
+def _completed(primitive: Primitive, inputs: Sequence[Tensor]) -> Primitive:
+    """Converters from other frameworks leave an LSTM's sizes for its weights to tell."""
+    if primitive.name != "LSTM" or len(inputs) < 6 or len(inputs[1].shape) != 3:
+        return primitive
+    _, gates, features = inputs[1].shape
+    return primitive.replace(input_size=features, hidden_size=gates // 4, num_layers=1)
 
 
 def in_order(steps: Sequence[Step], given: Callable[[int], bool]) -> list[Step]:

@@ -4,39 +4,16 @@ At a kink the slope is MindSpore Lite's, and the reference is written to have th
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from msjax.errors import ArgumentError
-from msjax.ops._arguments import P, R, require_same_shape, widened
-from msjax.ops._op import Kernel, Op
+from msjax.ops._pointwise import gradient, pointwise
 
 _CUBIC = 0.044715
 _TANH_SCALE = math.sqrt(2 / math.pi)
-
-
-def gradient(function: Callable[P, R]) -> Kernel[P, R]:
-    """Make a kernel of a pointwise `function(dy, x_or_y)`."""
-
-    def check(dy: Array, value: Array, **options: Any) -> None:
-        require_same_shape(dy=dy, input=value)
-
-    return Kernel(widened(function), check=check)
-
-
-def pointwise(
-    grad: Callable[..., Array], *, from_output: bool = False
-) -> Callable[[Callable[P, R]], Op[P, R]]:
-    """Make an op of a pointwise function, with `grad(dy, x)` or `grad(dy, y)` as its rule."""
-
-    def backward(dy: Array, value: Array, *rest: Array, **options: Any) -> tuple[Array]:
-        return (grad(dy, value, **options),)
-
-    return lambda function: Op(widened(function), backward=backward, saves_output=from_output)
 
 
 @gradient

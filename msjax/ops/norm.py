@@ -1,5 +1,6 @@
 """Normalisation layers, channels last. Statistics are centred and at least float32."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,6 +15,13 @@ def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
     mean = x.mean(axes, keepdims=True)
     centred = x - mean
     return mean, (centred * centred).mean(axes, keepdims=True)
+
+
+def _moments_grad(x: Array, axes: tuple[int, ...], *statistics: Array) -> Array:
+    """The gradient for x, from its mean and the cotangents of its mean and variance."""
+    mean, dmean, dvariance = (jnp.expand_dims(array, axes) for array in statistics)
+    count = math.prod(x.shape[axis] for axis in axes)
+    return dmean / count + (x - mean) * (2 * dvariance / count)
 
 
 def _batch_axes(x: Array, **per_channel: Array) -> tuple[int, ...]:
@@ -64,11 +72,10 @@ def batch_norm_grad(
 def _batch_norm_backward(
     cotangents: Any, outputs: Any, x: Array, scale: Array, offset: Array, *, epsilon: float
 ) -> tuple[Array, ...]:
-    (dy, dmean, dvariance), (_, mean, variance) = cotangents, outputs
+    (dy, *dmoments), (_, mean, variance) = cotangents, outputs
     dy, x, scale = widen(dy, x, scale)
     dx, dscale, doffset = batch_norm_grad(dy, x, scale, mean, variance, epsilon=epsilon)
-    count = x.size // max(x.shape[-1], 1)
-    return dx + dmean / count + (x - mean) * (2 * dvariance / count), dscale, doffset
+    return dx + _moments_grad(x, tuple(range(x.ndim - 1)), mean, *dmoments), dscale, doffset
 
 
 @op(backward=_batch_norm_backward, saves_output=True, unbatched=[1, 2])
@@ -84,3 +91,75 @@ def batch_norm(
     mean, variance = (jnp.squeeze(moment, axes) for moment in _moments(wide, axes))
     y = batch_norm_inference(wide, scale, offset, mean, variance, epsilon=epsilon)
     return y.astype(float_dtype(x)), mean, variance
+
+
+def _layer_axes(
+    x: Array, begin_norm_axis: int, begin_params_axis: int, **parameters: Array
+) -> tuple[tuple[int, ...], ...]:
+    """The axes that are normalised, and those that the parameters are shared along."""
+    for name, axis in (
+        ("begin_norm_axis", begin_norm_axis),
+        ("begin_params_axis", begin_params_axis),
+    ):
+        if not -x.ndim <= axis < x.ndim:
+            raise ArgumentError(f"{name}={axis} is out of range for shape {x.shape}")
+    for name, array in parameters.items():
+        require_shape(name, array, x.shape[begin_params_axis:])
+    axes = tuple(range(x.ndim))
+    return axes[begin_norm_axis:], axes[:begin_params_axis]
+
+
+@kernel(unbatched=[1, 2])
+def layer_norm_grad(
+    dy: Array,
+    x: Array,
+    scale: Array,
+    mean: Array,
+    variance: Array,
+    *,
+    epsilon: float = 1e-5,
+    begin_norm_axis: int = -1,
+    begin_params_axis: int = -1,
+) -> tuple[Array, Array, Array]:
+    """The gradients of y for x, the scale and the offset, given the statistics of `layer_norm`."""
+    axes, shared = _layer_axes(x, begin_norm_axis, begin_params_axis, scale=scale)
+    require_shape("dy", dy, x.shape)
+    x_dtype, scale_dtype = float_dtype(x), float_dtype(scale)
+    dy, x, scale, mean, variance = widen(dy, x, scale, mean, variance)
+    kept = x.shape[: axes[0]] + (1,) * len(axes)
+    inverse = lax.rsqrt(variance.reshape(kept) + epsilon)
+    unit, scaled = (x - mean.reshape(kept)) * inverse, dy * scale
+    drift = scaled.mean(axes, keepdims=True) + unit * (scaled * unit).mean(axes, keepdims=True)
+    parameters = (dy * unit).sum(shared), dy.sum(shared)
+    return cast((scaled - drift) * inverse, x_dtype), *cast(parameters, scale_dtype)
+
+
+def _layer_norm_backward(
+    cotangents: Any, outputs: Any, x: Array, scale: Array, offset: Array, **options: Any
+) -> tuple[Array, ...]:
+    (dy, *dmoments), (_, mean, variance) = cotangents, outputs
+    dy, x, scale = widen(dy, x, scale)
+    dx, dscale, doffset = layer_norm_grad(dy, x, scale, mean, variance, **options)
+    return dx + _moments_grad(x, tuple(range(mean.ndim, x.ndim)), mean, *dmoments), dscale, doffset
+
+
+@op(backward=_layer_norm_backward, saves_output=True)
+def layer_norm(
+    x: Array,
+    scale: Array,
+    offset: Array,
+    *,
+    epsilon: float = 1e-5,
+    begin_norm_axis: int = -1,
+    begin_params_axis: int = -1,
+) -> tuple[Array, Array, Array]:
+    """Normalise x over its axes from `begin_norm_axis` on, then apply `scale` and `offset`.
+
+    Those two span the axes from `begin_params_axis` on. Returns y, and the mean and the biased
+    variance without the normalised axes.
+    """
+    axes, _ = _layer_axes(x, begin_norm_axis, begin_params_axis, scale=scale, offset=offset)
+    wide, scale, offset = widen(x, scale, offset)
+    mean, variance = _moments(wide, axes)
+    y = (wide - mean) * lax.rsqrt(variance + epsilon) * scale + offset
+    return y.astype(float_dtype(x)), mean.squeeze(axes), variance.squeeze(axes)

@@ -102,3 +102,25 @@ def adam(
     m, v = _moments(m, v, g, decay1, decay2)
     step = _normalised(decay1 * m + (1 - decay1) * g if nesterov else m, v, floor)
     return (wide - rate * jnp.sqrt(1 - power2) / (1 - power1) * step).astype(float_dtype(w)), m, v
+
+
+@kernel(traced=["learning_rate", "beta1", "beta2", "epsilon", "weight_decay"])
+def adam_weight_decay(
+    w: Array,
+    m: Array,
+    v: Array,
+    g: Array,
+    *,
+    learning_rate: ArrayLike,
+    beta1: ArrayLike = 0.9,
+    beta2: ArrayLike = 0.999,
+    epsilon: ArrayLike = 1e-6,
+    weight_decay: ArrayLike = 0.0,
+) -> tuple[Array, Array, Array]:
+    """One step of Adam with decoupled weight decay and no bias correction, giving `(w, m, v)`."""
+    require_same_shape(w=w, m=m, v=v, g=g)
+    wide, m, v, g, rate, decay1, decay2, floor, shrink = widen(
+        w, m, v, g, learning_rate, beta1, beta2, epsilon, weight_decay
+    )
+    m, v = _moments(m, v, g, decay1, decay2)
+    return (wide - rate * (_normalised(m, v, floor) + shrink * wide)).astype(float_dtype(w)), m, v

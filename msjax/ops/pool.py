@@ -68,8 +68,11 @@ def _compare_taps(window: Window, x: Array) -> tuple[Array, Array]:
         winners = jnp.where((tap == best) | jnp.isnan(tap), index, winners)
     # A window of -inf must not choose its padding.
     top, left = (np.maximum(-corner, 0) for corner in _corners(window))
-    first = (top * window.columns.kernel + left).astype(winners.dtype)
-    return best, jnp.maximum(winners, first) if first.any() else winners
+    if top.any() or left.any():
+        winners = jnp.maximum(
+            winners, jnp.add(top * window.columns.kernel, left).astype(winners.dtype)
+        )
+    return best, winners
 
 
 def _search_windows(x: Array, window: Window) -> tuple[Array, Array]:

@@ -7,6 +7,7 @@ from msjax.populate import (  # noqa: F401
     activation,
     arithmetic,
     conv,
+    indexing,
     linear,
     loss,
     lstm,
@@ -14,6 +15,7 @@ from msjax.populate import (  # noqa: F401
     optimizer,
     pool,
     reduction,
+    resize,
     shape,
 )
 from msjax.populate.op import Op, populate

@@ -8,13 +8,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from msjax.errors import ArgumentError
 from msjax.schema import TensorSpec
 
 # Highly divisible, so that they pass through strides, blocks and reshapes.
-_PROBES = (5040, 15120)
+_PROBES = (1680, 5040)
 _MAX_TRIES = 64
 
 _Axes = list[tuple[int, int]]
@@ -81,11 +80,13 @@ def _evaluate(op: Any, specs: Sequence[TensorSpec], sizes: dict[tuple[int, int],
         return op(*inputs, key=jax.random.key(0))
 
     # Specs name their dtypes exactly, whatever JAX's own setting is.
-    with jax.enable_x64(any(np.dtype(a.dtype).itemsize == 8 for a in abstract.values())):
+    with jax.enable_x64(True):
         return jax.eval_shape(run, abstract)
 
 
 def _declared(op: Any, specs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
+    dtype = specs[op.entry.dtype].dtype if isinstance(op.entry.dtype, int) else op.entry.dtype
+
     def output(position: int | None) -> TensorSpec:
         shape: Any = None
         if position is not None and position not in op.entry.static:
@@ -94,6 +95,6 @@ def _declared(op: Any, specs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
             shape = value.ravel().tolist()
         elif position is not None and (length := specs[position].shape) and length[0] >= 0:
             shape = [-1] * length[0]
-        return TensorSpec(shape, op.entry.dtype or specs[0].dtype, format=specs[0].format)
+        return TensorSpec(shape, dtype, format=specs[0].format)
 
     return tuple(map(output, op.entry.like))

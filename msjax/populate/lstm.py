@@ -83,18 +83,55 @@ def _forward_kwargs(attributes: Attributes) -> dict[str, Any]:
     return _kwargs(attributes) | {"proj_size": attributes["proj_size"]}
 
 
-@register("LSTM", kwargs=_forward_kwargs, like=[None] * 5)
-def _lstm(
+def _inference_form(
     x: Array,
+    w: Array,
+    u: Array,
+    bias: Array,
     h0: Array,
     c0: Array,
-    w: Array,
+    projection: Array | None = None,
     *,
-    proj_size: int,
-    training: bool,
-    key: Array | None,
+    directions: int,
+    has_bias: bool,
+    layers: int,
     **kwargs: Any,
 ) -> tuple[Array, ...]:
+    """The six-input form, from ONNX and others. Its gate order is i, o, f, g."""
+    if layers != 1 or len(w) != directions:
+        raise ArgumentError(f"w {w.shape} must be one layer in {directions} directions")
+
+    def reordered(array: Array) -> Array:
+        i, o, f, g = jnp.split(array, 4)
+        return jnp.concatenate([i, f, g, o])
+
+    def cell(direction: int) -> ops.LSTMWeights:
+        biases = jnp.split(bias.reshape(directions, -1)[direction], 2) if has_bias else []
+        weights = ops.LSTMWeights(*map(reordered, (w[direction], u[direction], *biases)))
+        return weights._replace(w_hr=None if projection is None else projection[direction])
+
+    zoneout = {name: kwargs[name] for name in ("zoneout_cell", "zoneout_hidden")}
+    y, state = ops.lstm(x, [list(map(cell, range(directions)))], (h0, c0), **zoneout)
+    return y.reshape(*y.shape[:2], directions, -1).swapaxes(1, 2), *state
+
+
+def _infer_forward(*specs: TensorSpec, **kwargs: Any) -> tuple[TensorSpec, ...] | None:
+    if len(specs) > 5 and any(spec.shape is None for spec in specs):
+        return (TensorSpec(None, specs[0].dtype),) * 3
+    return None
+
+
+@register("LSTM", kwargs=_forward_kwargs, like=[None] * 5, infer=_infer_forward)
+def _lstm(
+    *inputs: Array, proj_size: int, training: bool, key: Array | None, **kwargs: Any
+) -> tuple[Array, ...]:
+    if len(inputs) in (6, 7):
+        return _inference_form(*inputs, **kwargs)
+    if len(inputs) != 4:
+        raise ArgumentError(
+            f"takes x, h0, c0, w or x, w, u, bias, h0, c0, [p]; got {len(inputs)} inputs"
+        )
+    x, h0, c0, w = inputs
     kwargs["dropout"] *= training
     network = _Network(h0, **kwargs)
     if h0.shape[-1] != (proj_size or network.layout.hidden):

@@ -73,7 +73,8 @@ class Op:
             raise ArgumentError(f"takes the inputs {self.entry.describe_inputs()}; got {count}")
 
     def _array(self, position: int, value: Any) -> Any:
-        if position not in self.entry.static:
+        value = value if hasattr(value, "dtype") else np.asarray(value)
+        if not self.entry.is_static(position, value.dtype):
             return value if isinstance(value, Array) else jnp.asarray(value)
         if isinstance(value, jax.core.Tracer):
             raise ArgumentError(f"input {position} decides a shape, so it cannot be traced")

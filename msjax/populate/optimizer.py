@@ -117,3 +117,35 @@ def _adam(
 @register("Assign", writes=[0])
 def _assign(target: Array, value: Array) -> Result:
     return _written({0: target}, shaped_as(target, "value", value).astype(target.dtype))
+
+
+@register("AssignAdd", writes=[0])
+def _assign_add(target: Array, value: Array) -> Result:
+    return _assign(target, target + shaped_as(target, "value", value))
+
+
+@register("AdamWeightDecay", ignores=["use_locking"], writes=[0, 1, 2])
+def _adam_weight_decay(
+    w: Array,
+    m: Array,
+    v: Array,
+    learning_rate: Array,
+    beta1: Array,
+    beta2: Array,
+    epsilon: Array,
+    decay: Array,
+    gradient: Array,
+) -> Result:
+    options = _scalars(
+        learning_rate=learning_rate, beta1=beta1, beta2=beta2, epsilon=epsilon, weight_decay=decay
+    )
+    return _written(
+        {0: w, 1: m, 2: v},
+        *ops.adam_weight_decay(*_flat(w, m=m, v=v, gradient=gradient), **options),
+    )
+
+
+@register("Depend", like=[0])
+def _depend(value: Array, other: Array) -> Array:
+    """Updates commit together at the end of a step, so there is no order to enforce."""
+    return value

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
+import numpy as np
 from jax import Array
 
 from msjax.errors import PrimitiveError
@@ -72,10 +73,11 @@ class Entry:
             attribute that the kernel names is passed as it is.
         ignores: Attributes that say nothing about the result.
         static: Positions of inputs whose values decide a shape. They arrive as NumPy arrays.
+        static_if_integer: Positions that are static only when they hold integers.
         writes: Positions of inputs that the primitive updates in place.
         like: For each output, the input whose shape it has (or whose value, if static), or None.
             Inference consults it only where it cannot run the kernel abstractly.
-        dtype: The outputs' dtype in that case, if it is not that of the first input.
+        dtype: The outputs' dtype in that case, or the position of the input that has it.
         infer: Checks or replaces inference, for rules that are stricter than the kernel.
     """
 
@@ -83,9 +85,10 @@ class Entry:
     kwargs: Callable[[Attributes], dict[str, Any]] | None = None
     ignores: Collection[str] = ()
     static: Collection[int] = ()
+    static_if_integer: Collection[int] = ()
     writes: Sequence[int] = ()
     like: Sequence[int | None] = (None,)
-    dtype: Any = None
+    dtype: str | int = 0
     infer: Callable[..., tuple[TensorSpec, ...] | None] | None = None
 
     @cached_property
@@ -95,6 +98,11 @@ class Entry:
     @cached_property
     def inputs(self) -> list[inspect.Parameter]:
         return [p for p in self.parameters.values() if p.kind < p.KEYWORD_ONLY]
+
+    def is_static(self, position: int, dtype: Any) -> bool:
+        if position in self.static_if_integer:
+            return np.issubdtype(dtype, np.integer)
+        return position in self.static
 
     def accepts(self, count: int) -> bool:
         """Whether the kernel takes this many inputs."""

@@ -97,7 +97,10 @@ class Decoder:
             return struct.unpack_from(f"<{length}{scalar.format[1]}", self._data, start)
         if field.is_vector:
             self._spend(2 * (stop - start), tables=length)
-            return tuple(self._table(field.type, self._follow(at)) for at in range(start, stop, 4))
+            targets = [self._follow(at) for at in range(start, stop, 4)]
+            if len(set(targets)) < length:
+                raise self._damaged(f"{field.name} lists a table twice")
+            return tuple(self._table(field.type, target) for target in targets)
         self._spend(length)
         content = self._data[start:stop]
         return content if field.type == "bytes" else str(content, "utf-8", "surrogateescape")

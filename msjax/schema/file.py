@@ -76,10 +76,8 @@ def _require_msl2(head: bytes) -> None:
     convert = "convert it with MindSpore Lite's `converter_lite --fmk={}`".format
     if head[4:8] == b"TFL3":
         cause = f"this is a TFLite model; {convert('TFLITE')}"
-    elif head[4:8] == b"MSL1":
-        cause = (
-            "it has the schema from before MSL2; convert its source again with Lite 1.2 or later"
-        )
+    elif head[4:8] == b"MSL1" or _is_bare_flatbuffer(head):
+        cause = "it seems to be from before MSL2; convert its source again with Lite 1.2 or later"
     elif head[:1] == b"\n" and b"MindSpore" in head:
         cause = f"this is a MindIR model; {convert('MINDIR --trainModel=true')}"
     elif head[:1] == b"\x08" and head[2:3] in (b"\x12", b"\x1a", b"\x22", b"\x28", b"\x3a"):
@@ -89,6 +87,13 @@ def _require_msl2(head: bytes) -> None:
     else:
         cause = "it lacks the MSL2 identifier" if head else "it is empty"
     raise FormatError(f"not a .ms file that msjax can read: {cause}")
+
+
+def _is_bare_flatbuffer(head: bytes) -> bool:
+    """Whether a root table follows, with no identifier before it."""
+    root = int.from_bytes(head[:4], "little")
+    vtable = root - int.from_bytes(head[root : root + 4], "little")
+    return 4 <= vtable < root and not head[4:8].isalnum()
 
 
 def _check(graph: MetaGraph) -> None:

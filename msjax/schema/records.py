@@ -78,6 +78,13 @@ class TensorSpec:
             format=format,
         )
 
+    def may_equal(self, other: "TensorSpec") -> bool:
+        """Whether the two shapes agree wherever both are known."""
+        if self.shape is None or other.shape is None:
+            return True
+        pairs = zip(self.shape, other.shape, strict=False)
+        return len(self.shape) == len(other.shape) and all(a == b or -1 in (a, b) for a, b in pairs)
+
 
 class Tensor(NamedTuple):
     node_type: int = 0

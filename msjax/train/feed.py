@@ -15,13 +15,13 @@ from msjax.train.batches import Batcher
 from msjax.train.inputs import Input
 from msjax.train.metrics import Accuracy
 
-_CLASS_STEPS = (
+_CLASS_STEPS = {
     "SparseSoftmaxCrossEntropyWithLogits",
     "NLLLoss",
     "SoftmaxCrossEntropyWithLogits",
     "Softmax",
     "LogSoftmax",
-)
+}
 _THRESHOLDS = {"SigmoidCrossEntropyWithLogits": 0.0, "BinaryCrossEntropy": 0.5}
 
 
@@ -108,7 +108,7 @@ class Feed:
         target, shape = self.inputs[position], self.predictions[0].shape or ()
         kinds = [step.kind for step in self._roles.loss_steps]
         threshold = next((_THRESHOLDS[kind] for kind in kinds if kind in _THRESHOLDS), None)
-        labelled = target.classes == shape[-1] and np.prod(target.forms()[1]) == np.prod(shape[:-1])
+        labelled = not _CLASS_STEPS.isdisjoint(kinds) and target.classes == shape[-1] and np.prod(target.forms()[1]) == np.prod(shape[:-1])
         if not labelled and (threshold is None or target.shape != shape):
             return None
         measure = Accuracy(self.required_axes.predictions[0], None if labelled else threshold)
@@ -126,11 +126,13 @@ class Feed:
 
     def _classes(self, tensor: int) -> int | None:
         """How many classes a target has, if it holds labels."""
-        steps = [step for step in self._roles.loss_steps if step.kind in _CLASS_STEPS]
-        spec = self._specs[tensor]
-        if tensor not in self._roles.targets or not spec.shape or not steps:
+        spec, kinds = self._specs[tensor], {step.kind for step in self._roles.loss_steps}
+        if tensor not in self._roles.targets or not spec.shape:
             return None
-        if spec.dtype.kind == "f":
-            return spec.shape[-1] if len(spec.shape) > 1 else None
         shape = self.predictions[0].shape or ()
-        return shape[-1] if len(shape) > 1 and np.prod(shape[:-1]) == np.prod(spec.shape) else None
+        if spec.dtype.kind == "f":
+            # Rows under another loss may be one-hot too, as in Lite's own examples.
+            rows = spec.shape == shape and len(shape) == 2 and shape[1] > 1
+            return spec.shape[-1] if len(spec.shape) > 1 and (rows or kinds & _CLASS_STEPS) else None
+        fits = len(shape) > 1 and np.prod(shape[:-1]) == np.prod(spec.shape)
+        return shape[-1] if fits and kinds & _CLASS_STEPS else None

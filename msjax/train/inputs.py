@@ -52,6 +52,8 @@ class Input(NamedTuple):
             if not (np.isin(array, (0, 1)).all() and (array.sum(-1) == 1).all()):
                 raise DataError(f"input {name!r} takes class indices, or rows that are one-hot")
             array = array.argmax(-1)
+        if array.dtype.kind == "f" and not self.holds_indices and (array != array.round()).any():
+            raise self.mismatch(array.shape[leading:], self.shape)
         labels = _cast(name, array, np.dtype("int32"))
         if labels.size and not 0 <= labels.min() <= labels.max() < self.classes:
             bad = labels.min() if labels.min() < 0 else labels.max()
@@ -62,7 +64,7 @@ class Input(NamedTuple):
             labels = labels.reshape(-1, 1) == np.arange(self.classes)
         return labels.reshape(shape).astype(self.spec.dtype, copy=False)
 
-    def mismatch(self, got: tuple[int, ...], want: Sequence[int], axis: int = 0) -> DataError:
+    def mismatch(self, got: Sequence[int], want: Sequence[int], axis: int = 0) -> DataError:
         """`want` has -1 for a batch axis of any length."""
 
         def fits(shape: Sequence[int]) -> bool:
@@ -79,7 +81,7 @@ class Input(NamedTuple):
         elif fits((1, *got)):
             fix = "; add the batch axis with x[None]"
         elif len(want) == 4 and len(got) in (3, 4) and all(np.less(got[1:3], want[1:3])):
-            fix = f"; pad or resize the images to {want[1]}x{want[2]}"
+            fix = f"; pad or resize the images to {'x'.join(map(str, want[1:3]))}"
         shown = ", ".join("N" if size < 0 else str(size) for size in want)
         return DataError(f"input {self.spec.name!r} takes shape [{shown}], got {list(got)}{fix}")
 

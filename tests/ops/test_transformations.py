@@ -43,6 +43,13 @@ SUBJECTS = {
     "max pool": (ops.max_pool2d, lambda op, x, w: op(x * w, 2, stride=1), (8, 3, 4, 2), (2,)),
     "avg pool": (ops.avg_pool2d, lambda op, x, w: op(x * w, 2, padding="same"), (8, 3, 4, 2), (2,)),
     "batch norm": (ops.batch_norm, batch_norm, (8, 3, 2), (2,)),
+    "layer norm": (
+        ops.layer_norm,
+        lambda op, x, w: (lambda y, m, v: y + (m * v)[..., None])(*op(x, w, w * w)),
+        (8, 3, 4),
+        (4,),
+    ),
+    "loss": (ops.softmax_cross_entropy, lambda op, x, w: op(x, x * w), (8, 3), (3,)),
     "lstm": (ops.lstm, lstm, (8, 3, 3), (8, 3)),
 }
 

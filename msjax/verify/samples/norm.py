@@ -44,3 +44,19 @@ def _batch(draw: Draw) -> Iterator[Case]:
                 offset,
             ),
         )
+
+
+@cases("LayerNormGrad")
+def _layer(draw: Draw) -> Iterator[Case]:
+    settings: list[Any] = [(-1, -1, {}), (1, 2, {"epsilon": 0.5}), (2, 1, {})]
+    for norm, params, linked in settings:
+        x = draw.normal(2, draw.size(3, 4), draw.size(5, 7), scale=0.25)
+        axes: dict[str, Any] = {"begin_norm_axis": norm, "begin_params_axis": params}
+        forward = partial(ops.layer_norm.reference, **axes, **linked)
+        yield Case(
+            Primitive("LayerNormGrad", **axes),
+            lambda x, scale, offset, f=forward: f(x, scale, offset)[0],
+            (x, draw.normal(*x.shape[params:]), draw.normal(*x.shape[params:])),
+            lambda dy, x, scale, offset, f=forward: (x, dy, *f(x, scale, offset)[:0:-1], scale),
+            linked,
+        )

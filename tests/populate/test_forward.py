@@ -1,0 +1,57 @@
+"""The forward primitives, against MindSpore Lite's runtime and against their own inference."""
+
+import numpy as np
+import pytest
+
+import msjax
+from msjax.populate import populate
+from msjax.schema import TensorSpec
+from tests.helpers import Builder, assert_close, run_in_lite
+from tests.populate.forward_cases import CASES, WANTED
+
+
+def one_node(primitive, inputs, outputs):
+    graph = Builder()
+    tensors = graph.input("x", inputs[0].shape, inputs[0].dtype), *map(graph.constant, inputs[1:])
+    count = 5 if primitive.name == "LSTM" and len(inputs) == 4 else outputs
+    made = graph.node(primitive.name, *tensors, outputs=count, **primitive.explicit())
+    return graph.bytes(*np.atleast_1d(made).tolist()[:outputs])
+
+
+@pytest.fixture(scope="module")
+def lite(tmp_path_factory):
+    jobs = {
+        name: (one_node(*case), case[1][:1]) for name, case in CASES.items() if name not in WANTED
+    }
+    return run_in_lite(tmp_path_factory.mktemp("lite"), jobs)
+
+
+def predicted(name):
+    return msjax.load(one_node(*CASES[name])).predict(CASES[name][1][0])
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in WANTED])
+def test_agrees_with_lite(lite, name):
+    assert lite[name] is not None
+    assert_close(predicted(name), lite[name], 2e-4)
+
+
+@pytest.mark.parametrize("name", WANTED)
+def test_agrees_with_its_definition(name):
+    assert_close(predicted(name), WANTED[name])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_inference_describes_the_outputs(name):
+    primitive, inputs, _ = CASES[name]
+    op = populate(primitive)
+    specs = [TensorSpec(array.shape, array.dtype, value=array) for array in inputs]
+    actual = [TensorSpec(output.shape, output.dtype) for output in op(*inputs)]
+    assert list(op.infer(*specs)) == actual
+
+    for shape in (-1, *inputs[0].shape[1:]), None:
+        if shape is None and primitive.name == "Unstack":
+            continue
+        vague = op.infer(TensorSpec(shape, inputs[0].dtype), *specs[1:])
+        assert all(spec.may_equal(output) for spec, output in zip(vague, actual, strict=True))
+        assert shape is None or [spec.dtype for spec in vague] == [spec.dtype for spec in actual]
