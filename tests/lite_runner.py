@@ -14,6 +14,7 @@ import numpy as np
 def run(path):
     context = lite.Context()
     context.target = ["cpu"]
+    context.cpu.thread_num = 1  # with more, LayerNormFusion leaves out rows
     model = lite.Model()
     model.build_from_file(str(path), lite.ModelType.MINDIR_LITE, context)
     inputs, arrays = model.get_inputs(), np.load(path.with_suffix(".in.npz"))

@@ -1,15 +1,14 @@
 """Compares any backward pass with autodiff of its forward. It knows no op and no file."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
-import jax
-import numpy as np
-
-from msjax.check.judge import judge, random_cotangents
-from msjax.check.oracle import Oracle
-from msjax.check.problem import Arrays, Problem
+from msjax.check import stress
 from msjax.check.report import Finding, Report, Verdict
+from msjax.check.subject import Subject
+from msjax.errors import ArgumentError
 
 __all__ = ["Finding", "Report", "Verdict", "assert_gradient", "check_gradient"]
 
@@ -18,23 +17,69 @@ def check_gradient(
     reference: Callable[..., Any],
     args: Sequence[Any],
     *,
-    backward: Callable[..., Any],
+    backward: Callable[..., Any] | None = None,
+    forward: Callable[..., Any] | None = None,
+    candidate: Callable[..., Any] | None = None,
+    recorded: tuple[Any, Sequence[Any]] | None = None,
     seed: int = 0,
+    cotangents: int = 3,
+    edges: bool = False,
+    under: Collection[str] = (),
+    shrink: bool = False,
 ) -> Report:
-    """Compare `backward(cotangent, *args)` with float64 autodiff of `reference(*args)`."""
-    problem = Problem(reference, args)
-    oracle = Oracle(problem, reference)
-    tree = jax.tree.structure(jax.eval_shape(lambda: reference(*args)))
+    """Compare a gradient with float64 autodiff of `reference(*args)`, element by element.
 
-    def run(cotangents: Arrays) -> Any:
-        with jax.default_matmul_precision("highest"):
-            return problem.flat_gradients(backward(jax.tree.unflatten(tree, cotangents), *args))
+    Give one of `backward`, `candidate` and `recorded`. With none, the custom derivative rules
+    in `reference` are checked against its own forward.
 
-    cotangents = list(random_cotangents(oracle, 2, np.random.default_rng(seed)))
-    return judge(getattr(reference, "__name__", "function"), problem, oracle, run, cotangents, seed)
+    Args:
+        reference: A function that JAX can trace. Arguments and outputs may be pytrees.
+        args: Its arguments. Those that are not floating-point get no gradient.
+        backward: Any callable `backward(cotangent, *args)` that returns a tuple with one
+            gradient per argument. None stands for zeros.
+        forward: For a backward that takes residuals: `forward(*args)` returns
+            `(output, residuals)`, and then the call is `backward(cotangent, residuals, *args)`.
+        candidate: A function that JAX can differentiate, say through a `custom_vjp`.
+        recorded: `(cotangent, gradients)`, as arrays captured elsewhere.
+        seed: Decides the random cotangents.
+        cotangents: How many to draw. Each of several outputs also gets one to itself.
+        edges: Also check with ties, zeros, infinities and a large offset in the arguments.
+        under: Also check under "jit", "vmap" and "second_order", for JAX code.
+        shrink: After a failure, look for smaller shapes that still fail.
+    """
+    if sum(form is not None for form in (backward, candidate, recorded)) > 1:
+        raise ArgumentError("give only one of backward, candidate and recorded")
+    if forward is not None and backward is None:
+        raise ArgumentError("forward provides the residuals for a backward, and there is none")
+    if recorded is not None and (edges or under or shrink):
+        raise ArgumentError("recorded arrays cannot be rerun for edges, under or shrink")
+    if cotangents < 1 or seed < 0:
+        raise ArgumentError(
+            f"need a cotangent and a seed of 0 or more, got {cotangents} and {seed}"
+        )
+    under = [under] if isinstance(under, str) else under
+    if unknown := set(under) - set(stress.TRANSFORMATIONS):
+        raise ArgumentError(
+            f"under takes {', '.join(stress.TRANSFORMATIONS)}; got {sorted(unknown)}"
+        )
+
+    subject = Subject(reference, args, backward, forward, candidate, recorded)
+    check = partial(Subject.check, seed=seed, count=cotangents)
+    report, notes = check(subject), []
+    if report.ok:
+        for label, variant in stress.variants(subject, edges, under, seed):
+            other = check(variant)
+            notes.append(f"{label}: {other.verdict}")
+            if other.verdict is Verdict.FAIL:
+                subject, report = variant, dataclasses.replace(other, name=f"{report.name} {label}")
+                break
+    if shrink and report.verdict is Verdict.FAIL:
+        notes.append(stress.smallest_failure(subject, check))
+    return dataclasses.replace(report, notes=(*report.notes, *notes))
 
 
-def assert_gradient(*args: Any, **options: Any) -> None:
+def assert_gradient(reference: Callable[..., Any], args: Sequence[Any], **options: Any) -> None:
     """As `check_gradient`, but raise an AssertionError with the report unless it is ok."""
-    if not (report := check_gradient(*args, **options)).ok:
+    __tracebackhide__ = True  # pytest then points at the caller
+    if not (report := check_gradient(reference, args, **options)).ok:
         raise AssertionError(str(report))

@@ -1,36 +1,18 @@
 """Runs a backward under several cotangents, and sums up what the comparisons found."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from msjax.check.compare import Comparison, compare
+from msjax.check.diagnosis import explain
 from msjax.check.oracle import Oracle
 from msjax.check.problem import Arrays, MalformedGradients, Problem, is_float
 from msjax.check.report import Finding, Report, Verdict
 from msjax.check.tolerance import Precision, magnitude, typical
 
 Backward = Callable[[Arrays], Sequence[np.ndarray | None]]
-
-_MAX_SINGLE_OUTPUTS = 8
-
-
-def random_cotangents(oracle: Oracle, count: int, rng: np.random.Generator) -> Iterator[Arrays]:
-    """`count` cotangents for all outputs at once, then one for each output alone.
-
-    Signs and sizes vary, but no entry is near zero, where it would hide an error.
-    """
-
-    def draw() -> Arrays:
-        uniform = [(rng.uniform(-1, 1, output.shape), output.dtype) for output in oracle.outputs]
-        return [np.asarray(u + np.copysign(0.5, u), dtype) for u, dtype in uniform]
-
-    for _ in range(count):
-        yield draw()
-    if len(oracle.outputs) > 1:
-        for alone in rng.permutation(len(oracle.outputs))[:_MAX_SINGLE_OUTPUTS]:
-            yield [c if i == alone else np.zeros_like(c) for i, c in enumerate(draw())]
 
 
 def judge(
@@ -51,7 +33,7 @@ def judge(
         results = [backward(cotangent) for cotangent in cotangents]
     except MalformedGradients as error:
         return report(Verdict.FAIL, (), str(error))
-    if mismatches := _type_mismatches(problem, results[0]):
+    if mismatches := type_mismatches(problem, results[0]):
         return report(Verdict.FAIL, mismatches)
 
     given: list[Any] = [*problem.arrays, *oracle.outputs, *(g for g in results[0] if g is not None)]
@@ -68,7 +50,15 @@ def judge(
             comparisons.append(
                 compare(oracle, arrays, _wide(cotangent), _wide(got), precision, rng)
             )
+            if all(wrong.any() for wrong in comparisons[-1].wrong):
+                break
         findings = [_finding(problem, leaf, comparisons) for leaf in range(len(arrays))]
+        findings = [
+            explain(
+                finding, leaf, comparisons, oracle, problem, [result[leaf] for result in results]
+            )
+            for leaf, finding in enumerate(findings)
+        ]
 
     verdict = Verdict.worst(*(finding.verdict for finding in findings))
     visible = any((magnitude(w) > precision.tiny).any() for c in comparisons for w in c.want)
@@ -82,7 +72,7 @@ def _wide(arrays: Sequence[np.ndarray]) -> Arrays:
     return [np.asarray(array, np.float64) for array in arrays]
 
 
-def _type_mismatches(problem: Problem, gradients: Sequence[np.ndarray | None]) -> list[Finding]:
+def type_mismatches(problem: Problem, gradients: Sequence[np.ndarray | None]) -> list[Finding]:
     findings = []
     for name, array, gradient in zip(problem.names, problem.arrays, gradients, strict=True):
         if gradient is None:

@@ -75,7 +75,8 @@ class Neighbourhood:
         left, idle = remaining(), 0
         for _ in range(_MAX_ROUNDS):
             count = sum(mask.sum() for mask in left)
-            if count == 0 or idle == _PATIENCE:
+            smooth = not any(jumps.any() for jumps in self.jumps())
+            if count == 0 or idle >= (1 if smooth else _PATIENCE):
                 break
             # Pushing the suspects harder than the rest makes each of them win its tie in turn.
             self.visit([rng.uniform(-1, 1, m.shape) + 2 * m * (idle % 2 == 0) for m in left])

@@ -30,7 +30,7 @@ class Problem:
             raise ArgumentError(f"args must be a tuple of arguments, got {type(args).__name__}")
         self.function, self.args = function, tuple(args)
         paths, self._tree = jax.tree.flatten_with_path(self.args)
-        self._leaves = [leaf for _, leaf in paths]
+        self._leaves = [to_numpy(leaf) if hasattr(leaf, "detach") else leaf for _, leaf in paths]
         _refuse_complex(self._leaves)
         self.positions = [i for i, leaf in enumerate(self._leaves) if is_float(leaf)]
         self.arrays = [
@@ -54,19 +54,45 @@ class Problem:
             leaves[position] = array
         return jax.tree.unflatten(self._tree, leaves)
 
+    def narrowed(self) -> "Problem":
+        """The problem as JAX sees it, which is in float32 unless its x64 mode is on."""
+        arrays = [a.astype(jax.dtypes.canonicalize_dtype(a.dtype)) for a in self.arrays]
+        return self.with_arrays(arrays)
+
+    def with_arrays(self, arrays: Arrays) -> "Problem":
+        return Problem(self.function, self.arguments([self.native(array) for array in arrays]))
+
+    def native(self, array: Any) -> Any:
+        """A fresh array of the kind that the user passed: a kernel may write into its inputs."""
+        return (
+            jnp.asarray(array)
+            if self.uses_jax_arrays or isinstance(array, jax.Array)
+            else np.array(array)
+        )
+
     def flat(self, function: Callable[..., Any]) -> Callable[..., list[Any]]:
         """`function` from the floating-point leaves to its floating-point outputs."""
 
         def run(*arrays: Any) -> list[Any]:
-            outputs = jax.tree.leaves(function(*self.arguments(arrays)))
+            outputs, tree = jax.tree.flatten(function(*self.arguments(arrays)))
             _refuse_complex(outputs)
+            self._outputs = tree, [None if is_float(o) else np.shape(o) for o in outputs]
             return [output for output in outputs if is_float(output)]
 
         return run
 
+    def cotangent(self, cotangents: Arrays) -> Any:
+        """The cotangents in the structure of the outputs, which `flat` has seen by now."""
+        (tree, shapes), floats = self._outputs, map(self.native, cotangents)
+        leaves = [next(floats) if s is None else np.zeros(s, jax.dtypes.float0) for s in shapes]
+        return jax.tree.unflatten(tree, leaves)
+
     def flat_gradients(self, gradients: Any) -> list[np.ndarray | None]:
+        return [g if g is None else to_numpy(g).copy() for g in self.gradient_leaves(gradients)]
+
+    def gradient_leaves(self, gradients: Any) -> list[Any]:
         """One gradient per floating-point leaf, from a tuple with one per argument."""
-        if len(self.args) == 1 and not isinstance(gradients, tuple | list):
+        if len(self.args) == 1 and type(gradients) not in (tuple, list):
             gradients = (gradients,)
         if not isinstance(gradients, tuple | list) or len(gradients) != len(self.args):
             count = len(gradients) if isinstance(gradients, tuple | list) else 1
@@ -86,7 +112,7 @@ class Problem:
                 )
             except ValueError as error:
                 raise MalformedGradients(f"gradient {number} is not shaped like {tree}") from error
-        return [None if leaves[i] is None else to_numpy(leaves[i]).copy() for i in self.positions]
+        return [leaves[position] for position in self.positions]
 
 
 class MalformedGradients(Exception):

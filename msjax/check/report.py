@@ -1,6 +1,7 @@
 """What a gradient check found."""
 
 import dataclasses
+import html
 import math
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -109,9 +110,20 @@ class Report:
             "notes": list(self.notes),
         }
 
+    def plot(self) -> Any:
+        """A matplotlib figure with a heat map of the error, for each argument that has one."""
+        from msjax.check.plot import heat_maps
+
+        return heat_maps(self)
+
+    def _repr_html_(self) -> str:
+        colour = "#2a7" if self.ok else "#d33"
+        style = f"border-left: 4px solid {colour}; padding-left: 0.8em; white-space: pre-wrap"
+        return f'<pre style="{style}">{html.escape(str(self))}</pre>'
+
     def __repr__(self) -> str:
         head = (
-            f"{self.name}: {self.verdict.upper()} ({self.cotangents} cotangents, seed {self.seed})"
+            f"{self.name}: {self.verdict.upper()} (seed {self.seed}, cotangents: {self.cotangents})"
         )
         body = [*(line for finding in self.findings for line in finding.lines()), *self.notes]
         return "\n  ".join([head, *body])

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
+from msjax.check.problem import Problem
+
 _CALLS = {
     "checkpoint",
     "closed_call",
@@ -27,13 +29,18 @@ _CALLS = {
 _OPAQUE = {"bitcast_convert_type", "ffi_call", "io_callback", "pallas_call", "pure_callback"}
 
 
-def without_rules(function: Callable[..., Any]) -> Callable[..., Any]:
+def without_rules(function: Callable[..., Any], problem: Problem) -> Callable[..., Any]:
     """`function` with every `custom_jvp` and `custom_vjp` in it replaced by its forward."""
 
     def plain(*arguments: Any) -> Any:
-        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-        outputs = evaluate(traced, jax.tree.leaves(arguments), wide=False)
-        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+        # Only the floats are traced: the other arguments may be shapes, names or flags.
+        leaves = jax.tree.leaves(arguments)
+        floats = [leaves[position] for position in problem.positions]
+        trace = jax.make_jaxpr(
+            lambda floats: function(*problem.arguments(floats)), return_shape=True
+        )
+        traced, shapes = trace(floats)
+        return jax.tree.unflatten(jax.tree.structure(shapes), evaluate(traced, floats, wide=False))
 
     return plain
 

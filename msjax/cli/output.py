@@ -2,11 +2,15 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
+import typer
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Decides all that is random.")]
 
 
 def printable(value: Any) -> str:

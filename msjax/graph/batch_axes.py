@@ -46,8 +46,7 @@ def find_batch_axes(
 ) -> BatchAxes | None:
     """None if no axis keeps the samples apart. `given` has any axes that the user has set."""
     rng = np.random.default_rng(0)
-    # A layer that starts at zero would hide which outputs depend on which inputs.
-    variables = {name: _enlivened(value, rng) for name, value in variables.items()}
+    variables = {name: enlivened(value, rng) for name, value in variables.items()}
     base, other = ([_sample(spec, rng, flip) for spec in specs] for flip in (False, True))
     before = [np.asarray(output) for output in predict(variables, base)]
     first = base[0].shape
@@ -97,7 +96,8 @@ def _sample(spec: TensorSpec, rng: np.random.Generator, flip: bool) -> np.ndarra
     return ((np.indices(shape).sum(0) + flip) % _MAX_INDEX).astype(spec.dtype)
 
 
-def _enlivened(value: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def enlivened(value: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A layer that starts at zero would hide what depends on what, so it gets random values."""
     if value.any() or not np.issubdtype(value.dtype, np.floating):
         return value
     return rng.uniform(0.01, 0.1, value.shape).astype(value.dtype)

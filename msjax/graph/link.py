@@ -74,7 +74,10 @@ class _Linker:
             stated = (
                 ("kind", "window", "stride", "alpha", "method") if theirs.get("window", 1) else ()
             )
-            if all(own[name] == theirs.get(name) for name in stated if name in own):
+            same_mode = not stated or (own.get("padding") == "same") == (
+                theirs.get("padding") == "same"
+            )
+            if same_mode and all(own[name] == theirs.get(name) for name in stated if name in own):
                 taken = {name: theirs[name] for name in names if name in theirs}
                 return step._replace(op=step.op.with_kwargs(**taken))
         return step

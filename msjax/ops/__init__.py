@@ -4,6 +4,7 @@ Activations are NHWC and filters HWIO. An op `NAME` has `NAME_grad` as its rever
 `NAME.reference` is its plain definition with no custom rule.
 """
 
+from msjax.ops._op import using_references
 from msjax.ops.activation import (
     elu,
     elu_grad,
@@ -187,4 +188,5 @@ __all__ = [
     "swish_grad",
     "tanh",
     "tanh_grad",
+    "using_references",
 ]

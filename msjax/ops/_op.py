@@ -2,7 +2,9 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Generic
 
 import jax
@@ -15,6 +17,17 @@ from msjax.ops._linear import LinearMap, partial_jvp
 from msjax.ops._sharding import call_sharded
 
 _Options = tuple[tuple[str, Any], ...]
+_USING_REFERENCES = ContextVar("using_references", default=False)
+
+
+@contextmanager
+def using_references() -> Iterator[None]:
+    """In this block, every op that is called runs as its reference."""
+    token = _USING_REFERENCES.set(True)
+    try:
+        yield
+    finally:
+        _USING_REFERENCES.reset(token)
 
 
 class Kernel(Generic[P, R]):
@@ -23,6 +36,7 @@ class Kernel(Generic[P, R]):
     Positional parameters are arrays (or pytrees of them) and keyword-only ones are options,
     except those named in `static` and `traced`. `check` sees the arguments before tracing,
     so it can refuse bad values. `unbatched` lists the outputs that have no batch axis.
+    `plain` takes the function's place under `using_references`.
     """
 
     def __init__(
@@ -33,9 +47,11 @@ class Kernel(Generic[P, R]):
         traced: Collection[str] = (),
         unbatched: Collection[int] = (),
         check: Callable[..., None] | None = None,
+        plain: Callable[..., R] | None = None,
     ) -> None:
         functools.update_wrapper(self, function)
         self._function, self._unbatched, self._check = function, unbatched, check
+        self._plain = plain or function
         self._signature = inspect.signature(function)
         parameters = self._signature.parameters
         self._positional = [n for n, p in parameters.items() if p.kind is not p.KEYWORD_ONLY]
@@ -48,6 +64,8 @@ class Kernel(Generic[P, R]):
         self._compiled = jax.jit(run, static_argnums=1)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if _USING_REFERENCES.get():
+            return self._call(self._plain, *self._split(args, kwargs))
         return self._compiled(*self._split(args, kwargs))
 
     def __repr__(self) -> str:

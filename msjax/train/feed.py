@@ -108,7 +108,11 @@ class Feed:
         target, shape = self.inputs[position], self.predictions[0].shape or ()
         kinds = [step.kind for step in self._roles.loss_steps]
         threshold = next((_THRESHOLDS[kind] for kind in kinds if kind in _THRESHOLDS), None)
-        labelled = not _CLASS_STEPS.isdisjoint(kinds) and target.classes == shape[-1] and np.prod(target.forms()[1]) == np.prod(shape[:-1])
+        labelled = (
+            not _CLASS_STEPS.isdisjoint(kinds)
+            and target.classes == shape[-1]
+            and np.prod(target.forms()[1]) == np.prod(shape[:-1])
+        )
         if not labelled and (threshold is None or target.shape != shape):
             return None
         measure = Accuracy(self.required_axes.predictions[0], None if labelled else threshold)
@@ -133,6 +137,8 @@ class Feed:
         if spec.dtype.kind == "f":
             # Rows under another loss may be one-hot too, as in Lite's own examples.
             rows = spec.shape == shape and len(shape) == 2 and shape[1] > 1
-            return spec.shape[-1] if len(spec.shape) > 1 and (rows or kinds & _CLASS_STEPS) else None
+            return (
+                spec.shape[-1] if len(spec.shape) > 1 and (rows or kinds & _CLASS_STEPS) else None
+            )
         fits = len(shape) > 1 and np.prod(shape[:-1]) == np.prod(spec.shape)
         return shape[-1] if fits and kinds & _CLASS_STEPS else None

@@ -67,6 +67,8 @@ class Input(NamedTuple):
     def mismatch(self, got: Sequence[int], want: Sequence[int], axis: int = 0) -> DataError:
         """`want` has -1 for a batch axis of any length."""
 
+        got = list(got)
+
         def fits(shape: Sequence[int]) -> bool:
             pairs = enumerate(zip(shape, want, strict=False))
             return len(shape) == len(want) and all(a == b or i == axis for i, (a, b) in pairs)
@@ -74,11 +76,11 @@ class Input(NamedTuple):
         fix = ""
         if fits(got):
             fix = "; a training graph has its batch size built in, and `fit` batches any number"
-        elif len(got) == 4 and fits((*got[:1], *got[2:], *got[1:2])):
+        elif len(got) == 4 and fits([got[0], *got[2:], got[1]]):
             fix = "; it is channels-first, so transpose it with (0, 2, 3, 1)"
         elif fits((*got, 1)):
             fix = "; add the channel axis with x[..., None]"
-        elif fits((1, *got)):
+        elif fits([1, *got]):
             fix = "; add the batch axis with x[None]"
         elif len(want) == 4 and len(got) in (3, 4) and all(np.less(got[1:3], want[1:3])):
             fix = f"; pad or resize the images to {'x'.join(map(str, want[1:3]))}"
@@ -92,8 +94,8 @@ def arrange(
     """One value for each input, in the file's order."""
     if len(positional) == len(inputs) and not named and not isinstance(positional[0], Mapping):
         return list(positional)
-    if len(positional) == 1 and isinstance(positional[0], Mapping):
-        positional, named = (), {**positional[0], **named}
+    if len(positional) == 1 and isinstance(first := positional[0], Mapping):
+        positional, named = [], {**first, **named}
     names = [str(each.spec.name) for each in inputs]
     if len(positional) > len(names) or set(names[len(positional) :]) != set(named):
         got = ", ".join([f"{len(positional)} by position"] * bool(positional) + [*map(repr, named)])

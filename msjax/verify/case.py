@@ -3,9 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from msjax.populate import Result, populate
 from msjax.schema import Primitive
+
+Kernel = Callable[..., Any]
 
 
 class Case(NamedTuple):
@@ -29,10 +33,21 @@ class Case(NamedTuple):
 
 
 class Draw:
-    """Random arrays in the dtype under test, and random sizes."""
+    """Random arrays in the dtype under test, random sizes, and the kernel under test."""
 
-    def __init__(self, seed: Sequence[int], dtype: Any) -> None:
-        self.rng, self.dtype = np.random.default_rng(seed), dtype
+    def __init__(self, seed: Sequence[int], dtype: Any, kernel: Kernel | None = None) -> None:
+        self.rng, self.dtype, self.kernel = np.random.default_rng(seed), dtype, kernel
+
+    def run(self, primitive: Primitive, inputs: Sequence[Any], **linked: Any) -> Result:
+        """Run a primitive by the kernel under test, which is msjax's own unless one was given."""
+        op = populate(primitive).with_kwargs(**linked)
+        if self.kernel is None:
+            return op.run(*inputs, key=jax.random.key(0))
+        arrays = [np.array(array) for array in inputs]
+        outputs = self.kernel(primitive, *arrays)
+        outputs = tuple(outputs) if isinstance(outputs, tuple | list) else (outputs,)
+        updates: dict[int, Any] = {position: arrays[position] for position in op.entry.writes}
+        return Result(outputs, updates)
 
     def normal(self, *shape: int, scale: float = 1.0) -> Any:
         return np.asarray(self.rng.normal(0, scale, shape), self.dtype)

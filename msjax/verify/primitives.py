@@ -11,9 +11,8 @@ import jax.numpy as jnp
 
 from msjax.check import Report, Verdict, check_gradient
 from msjax.errors import ArgumentError, PrimitiveError
-from msjax.populate import populate
 from msjax.schema.primitive import suggestion
-from msjax.verify.case import CASES, Case, Draw
+from msjax.verify.case import CASES, Case, Draw, Kernel
 
 DTYPES = ("float32", "float64", "bfloat16", "float16")
 
@@ -91,9 +90,18 @@ def verify_primitives(
 
 
 def verify_primitive(
-    name: str, *, dtype: str = "float32", seed: int = 0, rounds: int = 1
+    name: str,
+    kernel: Kernel | None = None,
+    *,
+    dtype: str = "float32",
+    seed: int = 0,
+    rounds: int = 1,
 ) -> Outcome:
-    """Check one primitive. Each of the `rounds` draws its cases with new sizes and values."""
+    """Check msjax's kernel for one primitive, or your own `kernel(primitive, *inputs)`.
+
+    That gets the `Primitive` and NumPy arrays in schema order, and returns the schema's outputs.
+    Each of the `rounds` draws the cases with new sizes and values.
+    """
     if name not in CASES:
         raise PrimitiveError(f"{name!r} is no gradient primitive{suggestion(name, CASES)}")
     if dtype not in DTYPES or rounds < 1 or seed < 0:
@@ -102,17 +110,18 @@ def verify_primitive(
             f"got {dtype!r}, {seed} and {rounds}"
         )
     with jax.enable_x64(dtype == "float64"):
-        draw = Draw([seed, zlib.crc32(name.encode())], jnp.dtype(dtype))
+        draw = Draw([seed, zlib.crc32(name.encode())], jnp.dtype(dtype), kernel)
         drawn = [case for _ in range(rounds) for case in CASES[name](draw)]
-        return Outcome(name, tuple(_check(case, seed) for case in drawn))
+        # What only a forward node would say is not there for another kernel to see.
+        drawn = [case for case in drawn if not (kernel and case.linked.keys() - {"algorithm"})]
+        return Outcome(name, tuple(_check(case, draw, seed) for case in drawn))
 
 
-def _check(case: Case, seed: int) -> Report:
-    op = populate(case.primitive).with_kwargs(**case.linked)
-
-    @jax.jit
+def _check(case: Case, draw: Draw, seed: int) -> Report:
     def backward(cotangent: Any, *args: Any) -> Sequence[Any]:
-        return case.gradients(cotangent, *op(*case.inputs(cotangent, *args)))
+        result = draw.run(case.primitive, case.inputs(cotangent, *args), **case.linked)
+        return case.gradients(cotangent, *result.outputs)
 
-    report = check_gradient(case.reference, case.args, backward=backward, seed=seed)
+    run = backward if draw.kernel else jax.jit(backward)
+    report = check_gradient(case.reference, case.args, backward=run, seed=seed)
     return dataclasses.replace(report, name=repr(case.primitive))

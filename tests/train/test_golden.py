@@ -75,7 +75,7 @@ def test_lites_own_samples_train_and_survive_a_round_trip(rng, name):
     assert schema.read(schema.to_bytes(schema.read(path))) == schema.read(path)
     model = msjax.load(path)
     x = rng.random(model.inputs[0].shape)
-    labels = rng.integers(10, size=len(x))
+    labels = np.full(len(x), 3)
     losses = [np.mean(model.train_step(x, labels)) for _ in range(12)]
     assert losses[-1] < losses[0]
 

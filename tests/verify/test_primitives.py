@@ -1,7 +1,9 @@
+from functools import partial
+
 import pytest
 
 from msjax import verify
-from msjax.populate import REGISTRY
+from msjax.populate import REGISTRY, populate
 
 
 @pytest.mark.parametrize("name", verify.select())
@@ -13,3 +15,28 @@ def test_primitive(name):
 def test_every_gradient_primitive_has_cases():
     gradients = {name for name in REGISTRY if "Grad" in name or "Backprop" in name}
     assert gradients <= set(verify.CASES) <= set(REGISTRY)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16", "float16"])
+@pytest.mark.parametrize("name", ["BatchNormGrad", "MaxPoolGrad", "PowerGrad"])
+def test_other_dtypes(name, dtype):
+    outcome = verify.verify_primitive(name, dtype=dtype, seed=1)
+    assert outcome.ok, outcome
+
+
+def test_another_kernel_runs_on_the_same_cases():
+    def kernel(divide, primitive, dy, mask):
+        return dy * mask / (primitive["keep_prob"] if divide else 1)
+
+    assert verify.verify_primitive("DropoutGrad", partial(kernel, True), rounds=2).ok
+    assert "factor of 0.25" in str(verify.verify_primitive("DropoutGrad", partial(kernel, False)))
+
+
+def test_another_kernel_passes_its_own_reserve_along():
+    def kernel(primitive, *inputs):
+        result = populate(primitive).run(*inputs)
+        for position, value in result.updates.items():
+            inputs[position][...] = value
+        return result.outputs
+
+    assert verify.verify_primitive("LSTMGradWeight", kernel).ok

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from msjax.ops._blocks import Blocks
-from msjax.ops._window import Window, pad_spatial
+from msjax.ops._window import Window, pad_spatial, total
 from msjax.ops.conv import xla
 from msjax.ops.conv.problem import Problem
 
@@ -39,7 +39,7 @@ class Winograd:
     def blocks(self, problem: Problem) -> Blocks:
         """As large as memory allows: XLA runs small batched products on one thread."""
         points = (self.tile + 2) ** 2 * math.prod(self.counts(problem.window))
-        sample_bytes = 10 * points * max(problem.inputs, problem.outputs)
+        sample_bytes = 12 * points * max(problem.inputs, problem.outputs)
         budget = problem.workspace_limit - self.filter_bytes(problem)
         return Blocks(problem.batch, sample_bytes, budget)
 
@@ -59,11 +59,16 @@ class Winograd:
             problem, of_filter, product = problem.reversed(), of_filter[:, ::-1], "pto,pio->pti"
         window, tile = problem.window, self.tile
         down, across = self.counts(window)
-        filters = _mix(of_filter, w.reshape(9, *w.shape[2:]))
+        # XLA runs a batch of small products on one thread, but two batches side by side.
+        halves = np.array_split(range(len(of_input)), 2)
+        filters = [_mix(of_filter[half], w.reshape(9, *w.shape[2:])) for half in halves]
 
         def block(x: Array) -> Array:
-            tiles = _mix(of_input, self._input_tiles(x, window))
-            tiles = _mix(of_output.T, jnp.einsum(product, tiles, filters))
+            inputs = self._input_tiles(x, window)
+            tiles = total(
+                _mix(of_output[half].T, jnp.einsum(product, _mix(of_input[half], inputs), part))
+                for half, part in zip(halves, filters, strict=True)
+            )
             y = tiles.reshape(tile, tile, len(x), down, across, -1).transpose(2, 3, 0, 4, 1, 5)
             y = y.reshape(len(x), down * tile, across * tile, -1)
             return y[:, : window.rows.out, : window.columns.out]

@@ -8,6 +8,7 @@ row only after that write, and hands it on in the carry; otherwise XLA would cop
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -41,11 +42,9 @@ def forward(
     x: Array, cell: LSTMWeights, state: State, live: Array | None, reverse: bool, settings: Settings
 ) -> tuple[Array, State, Trace]:
     dot = partial(jnp.dot, precision=settings.precision)
-    steps, _, features = x.shape
     # sigmoid(z) = (tanh(z / 2) + 1) / 2, so with halved weights one tanh serves all four gates.
     halves = np.repeat(np.array([0.5, 0.5, 1, 0.5], x.dtype), len(cell.w_hh) // 4)
-    matrices = jnp.concatenate([cell.w_ih.T, cell.w_hh.T]) * halves
-    w_x, w_h = matrices[:features], matrices[features:]
+    w_x, w_h = cell.w_ih.T * halves, cell.w_hh.T * halves
     biases = [bias * halves for bias in (cell.b_ih, cell.b_hh) if bias is not None]
 
     def step(carry: Any, t: Array) -> tuple[Any, Any]:
@@ -69,7 +68,7 @@ def forward(
 
     buffer = dot(x, w_x)
     start = buffer, buffer[-1 if reverse else 0], *state
-    (gates, _, h, c), (y, *kept) = lax.scan(step, start, _times(steps), reverse=reverse)
+    (gates, _, h, c), (y, *kept) = lax.scan(step, start, _times(len(x)), reverse=reverse)
     return y, (h, c), Trace(gates, *kept)
 
 
@@ -122,13 +121,21 @@ def backward(
 
 def weight_gradients(x: Array, deltas: Deltas, settings: Settings) -> LSTMWeights:
     """Each one a single product over all steps. Both biases have the same gradient."""
-    outer = partial(jnp.einsum, "tbi,tbo->io", precision=settings.precision)
-    dgates, features = deltas.gates, x.shape[2]
-    matrices = jnp.concatenate([outer(x, dgates), outer(deltas.h, dgates)]).T
+
+    def outer(a: Array, b: Array) -> Array:
+        # Matrices need no transposed copy, but merging the axes would gather a sharded batch.
+        if jax.device_count() == 1:
+            a, b = (sequence.reshape(-1, sequence.shape[2]) for sequence in (a, b))
+        return jnp.tensordot(a, b, [tuple(range(a.ndim - 1))] * 2, precision=settings.precision)
+
+    dgates = deltas.gates
     dbias, dw_hr = dgates.sum((0, 1)), None
     if deltas.projected is not None and deltas.unprojected is not None:
         dw_hr = outer(deltas.projected, deltas.unprojected)
-    return LSTMWeights(matrices[:, :features], matrices[:, features:], dbias, dbias, dw_hr)
+    # The join stops XLA from folding the transpose into the products, which would slow them.
+    matrices = jnp.concatenate([outer(x, dgates), outer(deltas.h, dgates)]).T
+    dw_ih, dw_hh = jnp.split(matrices, x.shape[2:], axis=1)
+    return LSTMWeights(dw_ih, dw_hh, dbias, dbias, dw_hr)
 
 
 def _open(gates: Array) -> tuple[Array, Array, Array, Array]:

@@ -20,6 +20,11 @@ _SETTINGS: list[tuple[dict[str, Any], int, int]] = [
 ]
 
 
+def _settings(draw: Draw) -> list[tuple[dict[str, Any], int, int]]:
+    """Another kernel cannot draw the same dropout masks."""
+    return [setting for setting in _SETTINGS if not (draw.kernel and "dropout" in setting[0])]
+
+
 class _Setting:
     def __init__(
         self, draw: Draw, attributes: dict[str, Any], biases: int, projection: int
@@ -30,6 +35,7 @@ class _Setting:
             "hidden_size": hidden,
             "has_bias": biases > 0,
         }
+        self._run = draw.run
         self.forward = populate(Primitive("LSTM", **self.attributes, proj_size=projection))
         layers, directions = self.forward.kwargs["layers"], self.forward.kwargs["directions"]
         self.layout = Layout(layers, directions, inputs, hidden, projection or hidden, biases)
@@ -49,22 +55,22 @@ class _Setting:
         return y, *state
 
     def whole_inputs(self, cotangents: Any, *args: Any) -> tuple[Any, ...]:
-        *outputs, reserve, _ = self.forward(*args, key=jax.random.key(0))
+        *outputs, reserve, _ = self._run(self.forward.primitive, args).outputs
         return *args, *outputs, *cotangents, reserve
 
     def data_inputs(self, cotangents: Any, x: Any, h0: Any, c0: Any, w: Any) -> tuple[Any, ...]:
-        y, _, _, reserve, state = self.forward(x, h0, c0, w, key=jax.random.key(0))
+        y, _, _, reserve, state = self._run(self.forward.primitive, (x, h0, c0, w)).outputs
         return y, *cotangents, w, h0, c0, reserve, state
 
     def weight_inputs(self, cotangents: Any, w: Any) -> tuple[Any, ...]:
         inputs = self.data_inputs(cotangents, self.x, *self.state, w)
-        reserve = populate(Primitive("LSTMGradData", **self.attributes)).updates(*inputs)[7]
+        reserve = self._run(Primitive("LSTMGradData", **self.attributes), inputs).updates[7]
         return self.x, self.state[0], inputs[0], reserve, inputs[8]
 
 
 @cases("LSTMGrad")
 def _whole(draw: Draw) -> Iterator[Case]:
-    for attributes, biases, projection in _SETTINGS:
+    for attributes, biases, projection in _settings(draw):
         s = _Setting(draw, attributes, min(biases, 1), projection)
         yield Case(
             Primitive("LSTMGrad", **s.attributes), s.reference, (s.x, *s.state, s.w), s.whole_inputs
@@ -73,7 +79,7 @@ def _whole(draw: Draw) -> Iterator[Case]:
 
 @cases("LSTMGradData")
 def _data(draw: Draw) -> Iterator[Case]:
-    for s in (_Setting(draw, *setting) for setting in _SETTINGS):
+    for s in (_Setting(draw, *setting) for setting in _settings(draw)):
         primitive = Primitive("LSTMGradData", **s.attributes)
         yield Case(
             primitive, partial(s.reference, w=s.w), (s.x, *s.state), partial(s.data_inputs, w=s.w)
@@ -82,6 +88,6 @@ def _data(draw: Draw) -> Iterator[Case]:
 
 @cases("LSTMGradWeight")
 def _weight(draw: Draw) -> Iterator[Case]:
-    for s in (_Setting(draw, *setting) for setting in _SETTINGS):
+    for s in (_Setting(draw, *setting) for setting in _settings(draw)):
         primitive = Primitive("LSTMGradWeight", **s.attributes)
         yield Case(primitive, partial(s.reference, s.x, *s.state), (s.w,), s.weight_inputs)

@@ -1,0 +1,28 @@
+"""The random cotangents that a gradient is checked under."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from msjax.check.problem import Arrays
+
+_MAX_SINGLE_OUTPUTS = 8
+
+
+def random_cotangents(outputs: Sequence[Any], count: int, seed: int) -> Iterator[Arrays]:
+    """`count` cotangents for all outputs at once, then one for each output alone.
+
+    Signs and sizes vary, but no entry is near zero, where it would hide an error.
+    """
+    rng = np.random.default_rng([seed, 0x6D73])  # not the stream that the user drew arguments from
+
+    def draw() -> Arrays:
+        uniform = [(rng.uniform(-1, 1, output.shape), output.dtype) for output in outputs]
+        return [np.asarray(u + np.copysign(0.5, u), dtype) for u, dtype in uniform]
+
+    for _ in range(count):
+        yield draw()
+    if len(outputs) > 1:
+        for alone in rng.permutation(len(outputs))[:_MAX_SINGLE_OUTPUTS]:
+            yield [c if i == alone else np.zeros_like(c) for i, c in enumerate(draw())]

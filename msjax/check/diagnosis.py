@@ -1,0 +1,173 @@
+"""Suggests why a gradient is wrong, from the pattern of its errors."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from msjax.check.compare import Comparison
+from msjax.check.differences import slope
+from msjax.check.oracle import Oracle
+from msjax.check.problem import Problem
+from msjax.check.report import Finding, Verdict
+from msjax.check.tolerance import magnitude, typical
+
+
+def explain(
+    finding: Finding,
+    leaf: int,
+    comparisons: list[Comparison],
+    oracle: Oracle,
+    problem: Problem,
+    results: list[np.ndarray | None],
+) -> Finding:
+    """Add a likely cause to a failure, after asking finite differences for a second opinion."""
+    if finding.verdict is Verdict.NOT_FINITE:
+        return dataclasses.replace(
+            finding, cause="the reference has no finite gradient at these arguments"
+        )
+    if finding.verdict is not Verdict.FAIL:
+        return finding
+    worst = max(comparisons, key=lambda comparison: comparison.wrong[leaf].sum())
+    arrays = [np.array(array, np.float64) for array in problem.arrays]
+    terms, doubt = slope(oracle.value, arrays, worst.cotangents, leaf, finding.index)
+    got, want, bound = (
+        float(field[leaf][finding.index]) for field in (worst.got, worst.want, worst.bounds)
+    )
+    if abs(terms.sum() - want) > 2 * bound + 20 * (doubt + abs(terms.sum() - got)):
+        cause = "finite differences agree with the kernel, so autodiff of the reference is suspect"
+        return dataclasses.replace(finding, verdict=Verdict.INCONCLUSIVE, cause=cause)
+
+    evidence = _Evidence(worst, leaf)
+    causes = itertools.chain(
+        ["no gradient was returned"] * (results[0] is None),
+        ["each tied element takes the whole gradient, where they must share it"]
+        * worst.overcounted,
+        evidence.of_values(results, problem.names),
+        evidence.of_order(),
+        _lost_terms(terms, got, bound + doubt, worst),
+        evidence.of_place(),
+    )
+    return dataclasses.replace(finding, cause=next(causes, None))
+
+
+class _Evidence:
+    def __init__(self, comparison: Comparison, leaf: int) -> None:
+        self._comparison, self._leaf = comparison, leaf
+        self._got, self._want = comparison.got[leaf], comparison.want[leaf]
+        self._bounds, self._wrong = comparison.bounds[leaf], comparison.wrong[leaf]
+
+    def _is(self, guess: np.ndarray, scale: float = 1) -> bool:
+        """Whether the kernel computed `guess`."""
+        if guess.shape != self._got.shape:
+            return False
+        relative = typical(self._bounds) / (typical(magnitude(self._want)) or 1)
+        return bool((abs(self._got - guess) <= scale * self._bounds + relative * abs(guess)).all())
+
+    def of_values(self, results: list[Any], names: list[str]) -> Iterator[str]:
+        got, want = self._got, self._want
+        if not np.isfinite(got[self._wrong]).all():
+            yield (
+                "it is NaN or infinite where the true gradient "
+                "is finite: look for 0 / 0 or overflow"
+            )
+        if not got.any():
+            yield "it is zero everywhere: a path to this argument is missing"
+        if len(results) > 1 and all(np.array_equal(result, results[0]) for result in results):
+            yield "the cotangent is ignored: the result is the same for every one"
+        if self._is(-want):
+            yield "the sign is flipped"
+        factor = _factor(got, want)
+        if self._is(factor * want, abs(factor)):
+            yield f"it is off by a constant factor of {factor:.6g}{self._named(factor)}"
+        for name, other in zip(names, self._comparison.want, strict=True):
+            if self._is(other):
+                yield f"it is the gradient for {name}: the results are swapped"
+
+    def _named(self, factor: float) -> str:
+        shapes = [self._got.shape, *(c.shape for c in self._comparison.cotangents)]
+        counts = {n for shape in shapes for n in (*shape, int(np.prod(shape))) if n > 2}
+        if any(np.isclose(abs(factor), [n, 1 / n], rtol=2e-3).any() for n in counts):
+            return ", the size of an axis or an array: a sum and a mean are mixed up"
+        return ""
+
+    def of_order(self) -> Iterator[str]:
+        want, axes = self._want, range(self._want.ndim)
+        for order in itertools.islice(itertools.permutations(axes), 1, 24):
+            if self._is(want.transpose(order).reshape(want.shape)):
+                yield f"it is transposed, with its axes in the order {order}"
+        for flipped in (*itertools.combinations(axes, 1), *itertools.combinations(axes, 2)):
+            if self._is(np.flip(want, flipped)):
+                yield f"it is flipped along the axes {list(flipped)}"
+        for axis, shift in itertools.product(axes, (1, -1)):
+            if want.shape[axis] > 3 and self._is(np.roll(want, shift, axis)):
+                yield f"it is shifted by one along axis {axis}"
+
+    def of_place(self) -> Iterator[str]:
+        wrong, got, want = self._wrong, self._got[self._wrong], self._want[self._wrong]
+        factor = _factor(got, want)
+        how = ""
+        if not got.any():
+            how = ", where it is zero"
+        elif (
+            got.size > 2
+            and (abs(got - factor * want) <= (1 + abs(factor)) * self._bounds[wrong]).all()
+        ):
+            how = f", by a factor of {factor:.4g}"
+        if wrong.sum() == 1 < wrong.size:
+            yield f"one element alone is wrong{how}: look at the indexing there"
+
+        inner = wrong
+        for axis, size in enumerate(wrong.shape):
+            hit = np.flatnonzero(np.moveaxis(wrong, axis, 0).reshape(size, -1).any(1))
+            for gates, order in (4, "an LSTM's i, f, g, o"), (3, "a GRU's three gates"):
+                block = size // gates
+                if (
+                    size % gates == 0
+                    and len(hit) > max(block / 2, 1)
+                    and hit[0] // block == hit[-1] // block
+                ):
+                    yield (
+                        f"one gate only{how}: block {hit[0] // block + 1} of "
+                        f"{gates} along axis {axis}, as in {order}"
+                    )
+            if size > 2 and len(hit) == 1:
+                place = {0: "the first index, a border,", size - 1: "the last index, a border,"}
+                yield f"only {place.get(hit[0], f'index {hit[0]}')} along axis {axis} is wrong{how}"
+            margin = min(max(size // 4, 1), 3) * (size > 2)
+            inner = inner.take(range(margin, size - margin), axis)
+        if not inner.any() and wrong.sum() > 2 * wrong.ndim:
+            yield f"only the border is wrong{how}: look at the padding, or a divisor there"
+        if (
+            magnitude(got - want).max() < 0.02 * np.sqrt(np.mean(magnitude(self._want) ** 2))
+            and wrong.mean() > 0.3
+        ):
+            yield "small errors everywhere: a lower precision inside, or an approximate formula"
+        if how:
+            yield f"some elements are wrong{how}: look at a mask or a branch"
+
+
+def _factor(got: np.ndarray, want: np.ndarray) -> float:
+    return float(np.sum(got * want) / np.sum(want * want))
+
+
+def _lost_terms(
+    terms: np.ndarray, got: float, bound: float, comparison: Comparison
+) -> Iterator[str]:
+    """Whether the worst element holds only the first or the last of what it should add up."""
+    real = terms[abs(terms) > bound]
+    parts = [real[0], real[-1]] if len(real) > 1 else []
+    first = terms[: comparison.cotangents[0].size].reshape(comparison.cotangents[0].shape)
+    for axis in range(first.ndim):
+        sums = np.moveaxis(first, axis, 0).reshape(first.shape[axis], -1).sum(1)
+        sums = sums[abs(sums) > bound]
+        parts += [sums[0], sums[-1]] if len(sums) > 1 else []
+    # A loose bound would match one of them by chance.
+    if (
+        20 * bound < abs(got - terms.sum())
+        and got
+        and any(abs(got - part) <= bound for part in parts)
+    ):
+        yield "it holds one contribution of several: overwritten instead of accumulated"

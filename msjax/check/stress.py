@@ -1,0 +1,147 @@
+"""Harder variants of a check: edge inputs, JAX's transformations, and smaller shapes."""
+
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from msjax.check.cotangents import random_cotangents
+from msjax.check.problem import Arrays, Problem, is_float
+from msjax.check.report import Report, Verdict
+from msjax.check.rewrite import without_rules
+from msjax.check.subject import Subject
+from msjax.check.tolerance import magnitude, typical
+
+TRANSFORMATIONS = ("jit", "vmap", "second_order")
+
+
+def variants(
+    subject: Subject, edges: bool, under: Collection[str], seed: int
+) -> Iterator[tuple[str, Subject]]:
+    problem = Problem(subject.reference, subject.args)
+    if edges:
+        for label, arrays in _edge_inputs(problem.arrays, np.random.default_rng(seed)):
+            yield f"with {label}", subject._replace(args=problem.with_arrays(arrays).args)
+    if under:
+        yield from _transformed(subject, problem.narrowed(), under, seed)
+
+
+def _edge_inputs(arrays: Arrays, rng: np.random.Generator) -> Iterator[tuple[str, Arrays]]:
+    def each(change: Callable[[Any], Any], only_first: bool = False) -> Arrays:
+        changed = [np.asarray(change(np.float64(array)), array.dtype) for array in arrays]
+        return changed[:1] + arrays[1:] if only_first else changed
+
+    def tied(array: Any) -> Any:
+        unit = 2.0 ** np.round(np.log2(typical(magnitude(np.asarray(array))) or 1))
+        return np.copysign(np.ceil(abs(array) / unit), array) * unit
+
+    def sprinkled(value: float, share: float, array: Any) -> Any:
+        return np.where(rng.random(np.shape(array)) < share, value, array)
+
+    yield "ties", each(tied)
+    yield "zeros", each(partial(sprinkled, 0, 0.5))
+    # An offset or an infinity belongs in the data, which is usually first, and not in a weight.
+    offset = min(1e4, float(jnp.finfo(arrays[0].dtype).eps) ** -0.5)
+    yield "a large offset", each(lambda array: array + offset, only_first=True)
+    yield "infinities", each(partial(sprinkled, -np.inf, 0.1), only_first=True)
+
+
+def _transformed(
+    subject: Subject, problem: Problem, under: Collection[str], seed: int
+) -> Iterator[tuple[str, Subject]]:
+    given = subject.backward or subject.candidate
+    reference = problem.flat(
+        subject.reference if given else without_rules(subject.reference, problem)
+    )
+    tested = _differentiable(subject, problem, reference)
+    arrays = tuple(map(jnp.asarray, problem.arrays))
+
+    def both(transform: Callable[[Any], Any], args: Any = arrays) -> Subject:
+        return Subject(transform(reference), args, candidate=transform(tested))
+
+    if "jit" in under:
+        yield "under jit", both(jax.jit)
+    if "vmap" in under:
+        every = tuple(range(len(arrays)))
+        for mapped in dict.fromkeys([every, *((leaf,) for leaf in every)]):
+            axes = [0 if leaf in mapped else None for leaf in every]
+            args = [
+                a if axis is None else jnp.stack([a, a * 0.75, a * 0.5])
+                for a, axis in zip(arrays, axes, strict=True)
+            ]
+            names = ", ".join(problem.names[leaf] for leaf in mapped)
+            yield f"under vmap over {names}", both(partial(jax.vmap, in_axes=axes), args)
+    if "second_order" in under:
+        weights = next(random_cotangents(jax.eval_shape(reference, *arrays), 1, seed))
+
+        def gradient_of(function: Callable[..., Any]) -> Callable[..., Any]:
+            def gradient(*arrays: Any) -> Any:
+                outputs, pull = jax.vjp(function, *arrays)
+                # A cotangent that varies keeps a linear function's second order from vanishing.
+                return pull([w * (1 + jnp.tanh(y)) for w, y in zip(weights, outputs, strict=True)])
+
+            return gradient
+
+        yield "at second order", both(gradient_of)
+
+
+def _differentiable(
+    subject: Subject, problem: Problem, reference: Callable[..., Any]
+) -> Callable[..., Any]:
+    """The gradient under test as a function of the floats that JAX can transform."""
+    backward, forward = subject.backward, subject.forward
+    if backward is None:
+        return problem.flat(subject.candidate or subject.reference)
+
+    def pull(arrays: Any, cotangents: Any) -> tuple[Any, ...]:
+        args = problem.arguments(arrays)
+        residuals = forward(*args)[1:] if forward else ()
+        gradients = problem.gradient_leaves(
+            backward(problem.cotangent(cotangents), *residuals, *args)
+        )
+        pairs = zip(arrays, gradients, strict=True)
+        return tuple(jnp.zeros_like(a) if g is None else g.astype(a.dtype) for a, g in pairs)
+
+    def tied_together(*arrays: Any) -> list[Any]:
+        # JAX mishandles a custom_vjp with an output that is not batched, so all must be.
+        nothing = sum(jnp.where(False, array, 0).sum() for array in arrays)
+        return [output + jnp.asarray(nothing, output.dtype) for output in reference(*arrays)]
+
+    wrapped = jax.custom_vjp(tied_together)
+    wrapped.defvjp(lambda *arrays: (tied_together(*arrays), arrays), pull)
+    return wrapped
+
+
+def smallest_failure(subject: Subject, check: Callable[[Subject], Report]) -> str:
+    """Halve sizes while the check still fails. Axes of equal size shrink together."""
+
+    def cut(size: int, leaf: Any) -> Any:
+        if not getattr(leaf, "shape", ()):
+            return leaf
+        return leaf[tuple(slice(-(-n // 2) if n == size else n) for n in leaf.shape)]
+
+    def fails(smaller: Subject) -> bool:
+        try:
+            report = check(smaller)
+        except Exception:  # the functions do not take these shapes
+            return False
+        return any(f.verdict is Verdict.FAIL and f.index is not None for f in report.findings)
+
+    stuck = {0, 1}
+    while (
+        sizes := {n for a in jax.tree.leaves(subject.args) if is_float(a) for n in np.shape(a)}
+        - stuck
+    ):
+        smaller = subject._replace(args=jax.tree.map(partial(cut, max(sizes)), tuple(subject.args)))
+        if fails(smaller):
+            subject = smaller
+        else:
+            stuck.add(max(sizes))
+    problem = Problem(subject.reference, subject.args)
+    shapes = (
+        f"{name}{list(a.shape)}" for name, a in zip(problem.names, problem.arrays, strict=True)
+    )
+    return f"the smallest leading parts of the arguments that still fail: {', '.join(shapes)}"

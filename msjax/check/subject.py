@@ -1,0 +1,114 @@
+"""The gradient under test, in any of the forms that a user can give it."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from msjax.check.cotangents import random_cotangents
+from msjax.check.differences import judge_by_differences
+from msjax.check.judge import judge
+from msjax.check.oracle import Oracle
+from msjax.check.problem import Arrays, MalformedGradients, Problem, is_float, to_numpy
+from msjax.check.report import Report, Verdict
+from msjax.check.rewrite import without_rules
+from msjax.check.tolerance import magnitude
+from msjax.errors import ArgumentError
+
+
+class Subject(NamedTuple):
+    """The fields are the arguments of `check_gradient`."""
+
+    reference: Callable[..., Any]
+    args: Sequence[Any]
+    backward: Callable[..., Any] | None = None
+    forward: Callable[..., Any] | None = None
+    candidate: Callable[..., Any] | None = None
+    recorded: tuple[Any, Sequence[Any]] | None = None
+
+    def check(self, seed: int, count: int) -> Report:
+        name = getattr(getattr(self.reference, "func", self.reference), "__name__", "function")
+        # A GPU's default precision, TF32, would look like a mistake.
+        with jax.default_matmul_precision("highest"):
+            problem = self._problem()
+            if self.backward or self.candidate or self.recorded:
+                return self._judge(name, problem, Oracle(problem, self.reference), seed, count)
+            try:
+                oracle = Oracle(problem, without_rules(self.reference, problem))
+            except (ValueError, TypeError, NotImplementedError):  # a callback, or a `while`
+                oracle = None
+            report = self._judge(name, problem, oracle, seed, count) if oracle else None
+            if report is None or any(f.verdict is Verdict.INCONCLUSIVE for f in report.findings):
+                return judge_by_differences(name, problem, partial(self.gradients, problem), seed)
+            return report
+
+    def gradients(self, problem: Problem, cotangents: Arrays) -> Sequence[np.ndarray | None]:
+        if self.recorded:
+            return problem.flat_gradients(self.recorded[1])
+        if self.backward is None:
+            function = problem.flat(self.candidate or self.reference)
+            outputs, pull = jax.vjp(function, *map(jnp.asarray, problem.arrays))
+            if [o.shape for o in outputs] != [c.shape for c in cotangents]:
+                raise MalformedGradients(
+                    "the candidate's outputs are not shaped like the reference's"
+                )
+            pairs = zip(cotangents, outputs, strict=True)
+            return list(map(np.asarray, pull([c.astype(o.dtype) for c, o in pairs])))
+        args = problem.arguments([problem.native(array) for array in problem.arrays])
+        residuals = self.forward(*args)[1:] if self.forward else ()
+        return problem.flat_gradients(
+            self.backward(problem.cotangent(cotangents), *residuals, *args)
+        )
+
+    def _problem(self) -> Problem:
+        """Float64 arguments count as float32 if the code under test is JAX without x64."""
+        problem = Problem(self.reference, self.args)
+        narrow = problem.narrowed()
+        if narrow.needs_x64 == problem.needs_x64:
+            return problem
+        if self.backward or self.recorded:
+            outputs = jax.eval_shape(problem.flat(self.reference), *narrow.arrays)
+            try:
+                gradients = self.gradients(problem, [np.ones(output.shape) for output in outputs])
+            except MalformedGradients:
+                return narrow
+            if all(g is None or g.dtype != "float32" for g in gradients):
+                return problem
+        return narrow
+
+    def _judge(self, name: str, problem: Problem, oracle: Oracle, seed: int, count: int) -> Report:
+        if self.recorded:
+            leaves = map(to_numpy, jax.tree.leaves(self.recorded[0]))
+            cotangents = [[leaf for leaf in leaves if is_float(leaf)]]
+            if [c.shape for c in cotangents[0]] != (shapes := [o.shape for o in oracle.outputs]):
+                raise ArgumentError(
+                    f"the recorded cotangent must have the outputs' shapes, {shapes}"
+                )
+        else:
+            cotangents = list(random_cotangents(oracle.outputs, count, seed))
+        report = judge(name, problem, oracle, partial(self.gradients, problem), cotangents, seed)
+        if report.verdict is Verdict.FAIL and self._forward_differs(problem, oracle):
+            note = "the forward results differ from the reference's too, so look there first"
+            return dataclasses.replace(report, notes=(*report.notes, note))
+        return report
+
+    def _forward_differs(self, problem: Problem, oracle: Oracle) -> bool:
+        forward = self.forward
+        function = (lambda *args: forward(*args)[0]) if forward else self.candidate
+        if function is None:
+            return False
+        outputs = jax.tree.leaves(
+            function(*problem.arguments(list(map(problem.native, problem.arrays))))
+        )
+        return any(
+            got.shape != want.shape
+            or magnitude(got - want).max(initial=0)
+            > 64 * float(jnp.finfo(got.dtype).eps) * magnitude(want).max(initial=0)
+            for got, want in zip(
+                filter(is_float, map(to_numpy, outputs)), oracle.value(problem.arrays), strict=False
+            )
+        )

@@ -1,0 +1,235 @@
+import json
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from msjax import MsjaxError, assert_gradient, check_gradient, ops
+from tests.helpers import normal
+
+X = normal(np.random.default_rng(0), 6, 5)
+
+
+def with_rule(forward, slope):
+    function = jax.custom_vjp(lambda x: forward(x))
+    function.defvjp(lambda x: (function(x), x), lambda x, dy: (dy * slope(x),))
+    return function
+
+
+def by_callback(x):
+    return jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+
+def by_loop(x):
+    return lax.while_loop(lambda c: c[0] < 1, lambda c: (c[0] + 1, jnp.sin(c[1])), (0, x))[1]
+
+
+def by_stopped_gradient(x):
+    return lax.stop_gradient(jnp.sin(x))
+
+
+def nested(function):
+    def step(carry, row):
+        return carry + lax.cond(row[0] > 0, function, jnp.cos, row), carry
+
+    return jax.jit(lambda x: lax.scan(jax.checkpoint(step), jnp.zeros(5, "float32"), x))
+
+
+FORMS = {
+    "backward": lambda slope: check_gradient(
+        jnp.sin, (X,), backward=lambda dy, x: (dy * slope(x),)
+    ),
+    "candidate": lambda slope: check_gradient(jnp.sin, (X,), candidate=with_rule(jnp.sin, slope)),
+    "own rules": lambda slope: check_gradient(with_rule(jnp.sin, slope), (X,)),
+    "nested rules": lambda slope: check_gradient(nested(with_rule(jnp.sin, slope)), (X,)),
+    "callback": lambda slope: check_gradient(with_rule(by_callback, slope), (X[0],)),
+    "while loop": lambda slope: check_gradient(with_rule(by_loop, slope), (X[0, :2],)),
+    "stopped gradient": lambda slope: check_gradient(
+        with_rule(by_stopped_gradient, slope), (X[0],)
+    ),
+    "recorded": lambda slope: check_gradient(
+        jnp.sin, (X,), recorded=(X[::-1], [X[::-1] * slope(X)])
+    ),
+    "residuals": lambda slope: check_gradient(
+        jnp.sin,
+        (X,),
+        forward=lambda x: (np.sin(x), slope(x)),
+        backward=lambda dy, saved, x: (dy * saved,),
+    ),
+    "float64 for JAX": lambda slope: check_gradient(
+        jnp.sin, (np.float64(X) / 3,), backward=lambda dy, x: (slope(x) * dy,)
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_passes_the_right_rule_and_fails_a_wrong_one(form):
+    assert FORMS[form](jnp.cos).verdict == "pass"
+    assert FORMS[form](lambda x: 1.001 * jnp.cos(x)).verdict == "fail"
+    assert (jnp.ones(1).dtype, jax.config.jax_default_device) == ("float32", None)
+
+
+def test_a_float64_numpy_kernel_is_held_to_float64():
+    for factor, ok in (1, True), (1 + 1e-7, False):
+        backward = partial(lambda k, dy, x: (0.1 * k * dy * np.cos(x),), factor)
+        assert (
+            check_gradient(lambda x: 0.1 * jnp.sin(x), (np.float64(X),), backward=backward).ok == ok
+        )
+
+
+def test_a_torch_kernel_that_writes_into_its_inputs(torch):
+    def backward(dy, x):
+        return (torch.from_numpy(x).cos_().mul_(torch.from_numpy(dy)).requires_grad_(),)
+
+    assert_gradient(jnp.sin, (X,), backward=backward)
+
+
+def test_pytrees_with_integers_keys_strings_and_empty_arrays():
+    def layer(params, rows, key, mode, unused):
+        kept = jax.random.bernoulli(key, 0.5, (3, 5))
+        return {
+            "y": getattr(jnp, mode)(params["w"][rows]) * kept + params["none"].sum(),
+            "rows": rows,
+        }
+
+    args = {"w": X, "none": X[:0]}, np.int32([0, 2, 2]), jax.random.key(0), "sin", 2.0
+
+    def backward(factor, cotangent, params, *others):
+        y = jax.vjp(lambda params: layer(params, *others)["y"], params)[1](cotangent["y"] * factor)
+        return y[0], None, None, None, None
+
+    assert_gradient(layer, args)
+    assert_gradient(layer, args, backward=partial(backward, 1))
+    with pytest.raises(AssertionError, match=r"params\['w'\] float32\[6, 5\]: fail"):
+        assert_gradient(layer, args, backward=partial(backward, 2))
+
+
+@pytest.mark.parametrize(
+    ("gradients", "message"),
+    [
+        (lambda dy: (dy.T,), "has shape (5, 6)"),
+        (lambda dy: (dy.astype("float16"),), "has dtype float16"),
+        (lambda dy: (dy, dy), "expected 1 gradients"),
+        (lambda dy: (None,), "no gradient was returned"),
+        (lambda dy: (dy * np.nan,), "NaN or infinite"),
+    ],
+)
+def test_malformed_gradients_fail(gradients, message):
+    report = check_gradient(lambda x: x, (X,), backward=lambda dy, x: gradients(dy))
+    assert report.verdict == "fail"
+    assert message in str(report)
+
+
+def max_abs_formula(z):
+    return jnp.maximum(z, 0) - z + jnp.log1p(jnp.exp(-abs(z)))
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "slope", "verdict"),
+    [
+        (abs, [0, 1], [0.3, 1], "valid at a kink"),
+        (abs, [0, 1], [1.1, 1], "fail"),
+        (jnp.max, [2, 2, 2, 1], [0, 0.25, 0.75, 0], "valid at a kink"),
+        (jnp.max, [2, 2, 2, 1], [0, 0.25, 0.5, 0], "fail"),
+        (jnp.linalg.norm, [0, 0], [0, 0], "inconclusive"),
+        (max_abs_formula, [0, 0], [-0.5, -0.5], "valid at a kink"),
+        (max_abs_formula, [0, 0], [-1, -1], "fail"),
+        (jnp.sqrt, [-1, 4], [np.nan, 0.25], "reference not finite"),
+        (jnp.floor, [0.5, 1.5], [0, 0], "inconclusive"),
+        (lambda x: x * lax.stop_gradient(x), [1, 2], [2, 4], "inconclusive"),
+        (lambda x: x * jnp.array([1, 1, 1e-12]), [1, 2, 3], [1, 1, 1e-12], "pass"),
+    ],
+)
+def test_verdicts(function, x, slope, verdict):
+    report = check_gradient(
+        function, (np.float32(x),), backward=lambda dy, x: (dy * np.float32(slope),)
+    )
+    assert report.verdict == verdict, report
+
+
+def test_another_tie_rule_in_overlapping_windows_is_valid(rng):
+    def last_wins(x):
+        return ops.max_pool2d(x[:, ::-1, ::-1], 3, stride=1)[:, ::-1, ::-1]
+
+    reference = partial(ops.max_pool2d.reference, window=3, stride=1)
+    report = check_gradient(reference, (normal(rng, 2, 9, 9, 3).round(),), candidate=last_wins)
+    assert report.verdict == "valid at a kink", report
+
+
+def test_a_plain_running_sum_of_a_million_terms_passes():
+    def backward(dy, bias):
+        return (np.cumsum(dy, 0, np.float32)[-1],)
+
+    assert_gradient(
+        lambda bias: jnp.broadcast_to(bias, (1_000_000, 2)), (X[0, :2],), backward=backward
+    )
+
+
+def test_edge_inputs_find_a_variance_that_cancels():
+    def one_pass(x):
+        return (x - x.mean()) * lax.rsqrt((x * x).mean() - x.mean() ** 2)
+
+    def two_pass(x):
+        return (x - x.mean()) / x.std()
+
+    assert check_gradient(two_pass, (X,), candidate=one_pass).ok
+    assert check_gradient(two_pass, (X,), candidate=two_pass, edges=True).ok
+    assert "with a large offset: FAIL" in str(
+        check_gradient(two_pass, (X,), candidate=one_pass, edges=True)
+    )
+
+
+def test_transformations():
+    everything = "jit", "vmap", "second_order"
+    right = check_gradient(
+        jnp.multiply, (X, X[0]), backward=lambda dy, a, b: ops.mul_grad(dy, a, b), under=everything
+    )
+    assert (right.ok, len(right.notes)) == (True, 5)
+    frozen = with_rule(jnp.sin, lambda x: lax.stop_gradient(jnp.cos(x)))
+    assert "at second order: FAIL" in str(check_gradient(frozen, (X,), under=everything))
+
+
+def test_shrinking_keeps_what_shows_the_bug():
+    def backward(dy, x):
+        return (np.where(np.arange(len(x))[:, None] < 2, dy, 0),)
+
+    assert "still fail: x[3, 3]" in str(
+        check_gradient(lambda x: x, (X,), backward=backward, shrink=True)
+    )
+
+
+def test_a_report_as_json_html_and_figure():
+    pyplot = pytest.importorskip("matplotlib.pyplot")
+
+    def backward(dy, x):
+        dy[4, 1] = np.inf
+        return (dy,)
+
+    report = check_gradient(lambda x: x, (X,), backward=backward, seed=7)
+    saved = json.loads(json.dumps(report.to_dict(), allow_nan=False))
+    assert (saved["ok"], saved["seed"]) == (False, 7)
+    assert (
+        saved["arguments"][0].items()
+        >= {"name": "x", "index": [4, 1], "got": "inf", "count": 1}.items()
+    )
+    assert "&lt;lambda&gt;: FAIL" in report._repr_html_()
+    figure = report.plot()
+    assert figure.axes[0].images[0].get_array().argmax() == 21
+    pyplot.close(figure)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"backward": max, "candidate": max},
+        {"under": ["reverse"]},
+        {"cotangents": 0},
+        {"forward": max},
+    ],
+)
+def test_misuse_is_refused(options):
+    with pytest.raises(MsjaxError):
+        check_gradient(jnp.sin, (X,), **options)
