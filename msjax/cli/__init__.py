@@ -4,26 +4,31 @@ import sys
 
 import typer
 
-from msjax.cli import verify
+from msjax.cli import inspect, models, verify
 from msjax.cli.output import complain
 from msjax.errors import MsjaxError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    help="MindSpore Lite's training operators on JAX.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
 app.command()(verify.verify)
-
-
-@app.callback()
-def _about() -> None:
-    """MindSpore Lite's training operators on JAX."""
+app.command()(inspect.inspect)
+app.command()(models.train)
+app.command("eval")(models.evaluate)
+app.command()(models.run)
+app.command()(models.export)
 
 
 def main() -> None:
     """Run the command. A user's mistake gives one line, and the exit status 2."""
     try:
-        app(prog_name="msjax")
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="msjax", standalone_mode=False))
     except MsjaxError as error:
         complain(str(error))
-        sys.exit(2)
     except OSError as error:
         complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-        sys.exit(2)
+    except typer.TyperException as error:
+        complain(error.format_message())
+    sys.exit(2)

@@ -1,6 +1,6 @@
 """A whole file, ready to be traced: its steps, its variables and its other constants."""
 
-import re
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -19,7 +19,6 @@ from msjax.schema import MetaGraph, TensorSpec
 from msjax.schema.file import MAX_TENSOR_ELEMENTS
 from msjax.schema.records import DTYPES, dtype_of
 
-_ANONYMOUS = re.compile(r"(^|/)data-\d+$")
 _MAX_STATIC_ELEMENTS = 1 << 20
 
 
@@ -49,6 +48,12 @@ class Graph:
         self._static = upstream(self.steps, shaping, lambda step: step.kind != "Shape")
         self.variables = self._name_variables()
         self.names = {tensor: name for name, tensor in self.variables.items()}
+
+    def with_steps(self, steps: Sequence[Step]) -> "Graph":
+        """The same tensors under other steps. New tensors and nodes have negative indices."""
+        graph = copy.copy(self)
+        graph.steps = list(steps)
+        return graph
 
     def spec(self, tensor: int) -> TensorSpec:
         """What the file says of a tensor."""
@@ -142,16 +147,10 @@ class Graph:
         variables: dict[str, int] = {}
         for index in sorted((self.constants & used) - self._static):
             tensor = self.tensors[index]
-            if tensor.data and (index in state or _is_weight(tensor.name or "", tensor.array())):
+            if tensor.data and (index in state or tensor.is_weight):
                 unique = tensor.name and tensor.name not in variables
                 variables[f"{tensor.name}" if unique else f"{tensor.name or ''}#{index}"] = index
         return variables
-
-
-def _is_weight(name: str, array: np.ndarray) -> bool:
-    if not np.issubdtype(array.dtype, np.floating):
-        return False
-    return not (_ANONYMOUS.search(name) and array.min() == array.max())
 
 
 def _require_size(result: Result, limit: int) -> None:

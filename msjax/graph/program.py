@@ -1,63 +1,152 @@
 """A graph as pure JAX functions, which any transformation can be applied to."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
-from msjax.errors import UnsupportedError
+from msjax.errors import ArgumentError, UnsupportedError
+from msjax.graph import precision
 from msjax.graph.graph import Graph
 from msjax.graph.roles import find_roles
+from msjax.graph.steps import Step, differentiable, downstream, needed_for
+from msjax.populate.optimizer import OPTIMIZERS, position_of
 
 Variables = Mapping[str, Array]
 
 
 class State(NamedTuple):
-    """All that a training step changes. `random` is the seed and the step count, for dropout."""
+    """All that a training step changes.
+
+    `random` is the seed and the step count, which decide dropout's masks. `optimizer` is the
+    state of an Optax optimizer, while fine-tuning.
+    """
 
     variables: dict[str, Array]
     random: Array
+    optimizer: Any = None
 
     def key(self) -> Array:
         return jax.random.fold_in(jax.random.key(self.random[0]), self.random[1])
 
     def advanced(self, updates: Variables) -> "State":
-        return State({**self.variables, **updates}, self.random + jnp.array([0, 1], jnp.int32))
+        random = self.random + jnp.array([0, 1], jnp.int32)
+        return self._replace(variables={**self.variables, **updates}, random=random)
 
 
 class Program:
-    """A batch is a sequence of arrays in the order of the file's inputs."""
+    """A batch is a sequence of arrays in the order of the file's inputs.
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.roles = graph, find_roles(graph)
+    Training leaves the variables in `frozen` alone, and the optimizer state of those.
+    """
 
-    def init(self, seed: int = 0) -> State:
+    def __init__(self, graph: Graph, frozen: Collection[str] = ()) -> None:
+        self.graph, self.roles, self.frozen = graph, find_roles(graph), frozenset(frozen)
+        self._scaled = precision.with_loss_scaling(graph, self.roles)
+        self._writers = [
+            s for s in self.roles.writers if graph.names.get(s.writes[0]) not in frozen
+        ]
+        self._optimizers = [step for step in self._writers if step.kind in OPTIMIZERS]
+
+    def init(self, seed: int = 0, step: int = 0) -> State:
         """The state that the file holds."""
-        variables = jax.tree.map(jnp.array, self.graph.initial_variables())
-        return State(variables, jnp.array([seed, 0], jnp.int32))
+        return State(
+            jax.device_put(jax.tree.map(np.array, self.graph.initial_variables())),
+            jnp.array([seed, step], jnp.int32),
+        )
 
     def train_step(self, state: State, batch: Sequence[Array]) -> tuple[State, Array]:
         """Run the file's gradient and optimizer nodes. The loss is from before the update."""
-        state, (loss, *_) = self.train_and_predict(state, batch)
-        return state, loss
+        outputs, updates = self._train(state.variables, batch, state.key(), [], self._writers)
+        return state.advanced(updates), outputs[0]
 
-    def train_and_predict(self, state: State, batch: Sequence[Array]) -> tuple[State, list[Array]]:
-        """As `train_step`, but with the predictions after the loss."""
-        outputs, updates = self.graph.run(
-            self.graph.bind(state.variables, zip(self.graph.inputs, batch, strict=True)),
-            [self.loss_tensor(), *self.roles.predictions],
-            writers=self.roles.writers,
-            training=True,
-            key=state.key(),
+    def train_on_group(self, state: State, batches: Sequence[Array]) -> tuple[State, list[Array]]:
+        """One update from several stacked batches, as if they were one: a virtual batch.
+
+        Returns the loss and the predictions of each. Gradients and statistics are averaged.
+        """
+        predictions = self.roles.predictions
+        if len(batches[0]) == 1:
+            batch = [array[0] for array in batches]
+            outputs, updates = self._train(
+                state.variables, batch, state.key(), predictions, self._writers
+            )
+            return state.advanced(updates), [output[None] for output in outputs]
+
+        def run(key: Array, batch: Sequence[Array]) -> tuple[Any, list[Array]]:
+            outputs, *changes = self._gradients(state.variables, batch, key, predictions)
+            return changes, outputs
+
+        def accumulate(sums: Any, each: Any) -> tuple[Any, list[Array]]:
+            changes, outputs = run(*each)
+            return jax.tree.map(lambda total, part: total + part / count, sums, changes), outputs
+
+        count = len(batches[0])
+        keys = jax.random.split(state.key(), count)
+        zeros = jax.tree.map(
+            jnp.zeros_like, jax.eval_shape(run, keys[0], [b[0] for b in batches])[0]
         )
-        return state.advanced(updates), outputs
+        (gradients, statistics), outputs = lax.scan(accumulate, zeros, (keys, list(batches)))
+        state = self.apply_gradients(state, gradients)
+        return state._replace(variables=state.variables | statistics), outputs
+
+    def gradients(self, state: State, batch: Sequence[Array]) -> tuple[Array, dict[str, Array]]:
+        """The loss, and what each weight's optimizer would get, by the weight's name."""
+        outputs, gradients, _ = self._gradients(state.variables, batch, state.key(), [])
+        return outputs[0], gradients
+
+    def apply_gradients(self, state: State, gradients: Variables) -> State:
+        """Run the optimizer nodes, and the nodes that count steps, on the given gradients."""
+        names = list(self._gradient_tensors)
+        if set(gradients) != set(names):
+            odd = sorted(set(gradients).symmetric_difference(names))
+            raise ArgumentError(
+                f"expected a gradient for each trained weight and no other: see {odd}"
+            )
+        given, rewired = dict[int, Array](), dict[int, Step]()
+        for name, step in zip(names, self._optimizers, strict=True):
+            shape = state.variables[name].shape
+            if jnp.shape(gradients[name]) != shape:
+                raise ArgumentError(f"the gradient for {name!r} must have shape {shape}")
+            inputs, tensor = list(step.inputs), -1 - len(given)
+            inputs[position_of(step.kind, "gradient")], given[tensor] = tensor, gradients[name]
+            rewired[step.node] = step._replace(inputs=tuple(inputs))
+        graph = self.graph.with_steps([rewired.get(step.node, step) for step in self.graph.steps])
+        writers = [rewired.get(s.node, s) for s in self._writers if s.kind != "FusedBatchNorm"]
+        return state.advanced(
+            graph.run(
+                graph.bind(state.variables, given.items()), [], writers=writers, training=True
+            )[1]
+        )
 
     def predict(self, variables: Variables, data: Sequence[Array]) -> list[Array]:
         """The predictions in eval mode, from the inputs that are not targets."""
+        return self.forward(variables, data)[0]
+
+    def forward(
+        self, variables: Variables, data: Sequence[Array], key: Array | None = None
+    ) -> tuple[list[Array], dict[str, Array]]:
+        """The predictions and the new statistics: in train mode if there is a `key` for dropout.
+
+        Under `jax.grad` this uses the hand-written kernels, but none of the file's backward nodes.
+        """
+        steps = differentiable(needed_for(self.graph.steps, self.roles.predictions))
+        writers = [
+            s for s in steps if s.writes and self.graph.names.get(s.writes[0]) not in self.frozen
+        ]
         values = self.graph.bind(variables, zip(self.roles.data, data, strict=True))
-        return self.graph.run(values, self.roles.predictions)[0]
+        graph, training = self.graph.with_steps(steps), key is not None
+        return graph.run(
+            values,
+            self.roles.predictions,
+            writers=writers if training else (),
+            training=training,
+            key=key,
+        )
 
     def evaluate(self, variables: Variables, batch: Sequence[Array]) -> list[Array]:
         """The loss and then the predictions, in eval mode."""
@@ -66,5 +155,82 @@ class Program:
 
     def loss_tensor(self) -> int:
         if self.roles.loss is None:
-            raise UnsupportedError("this is an inference file: it has no loss and no optimizer")
+            raise UnsupportedError(
+                "this is an inference file, with no loss and no optimizer; use `fine_tune`"
+            )
         return self.roles.loss
+
+    def learning_rates(self) -> list[int]:
+        """The tensors that the optimizers take their rate from."""
+        steps = [step for step in self.roles.writers if step.kind in OPTIMIZERS]
+        if not steps:
+            raise UnsupportedError("the file has no optimizer node, and so no learning rate")
+        return list(dict.fromkeys(s.inputs[position_of(s.kind, "learning_rate")] for s in steps))
+
+    def with_learning_rate(self, variables: Variables, rate: Any) -> dict[str, Array]:
+        """New values for the variables that hold the learning rate."""
+        changed = {}
+        for tensor in self.learning_rates():
+            if tensor not in self.graph.names:
+                raise UnsupportedError(
+                    "the graph computes its learning rate; change the variables that it uses"
+                )
+            uses = [
+                (s.kind, i) for s in self.graph.steps for i, t in enumerate(s.inputs) if t == tensor
+            ]
+            only_rate = all(
+                k in OPTIMIZERS and i == position_of(k, "learning_rate") for k, i in uses
+            )
+            if self.graph.tensors[tensor].is_anonymous and not only_rate:
+                raise UnsupportedError("the learning rate shares its constant with another value")
+            name = self.graph.names[tensor]
+            changed[name] = jnp.full(variables[name].shape, rate, variables[name].dtype)
+        return changed
+
+    @cached_property
+    def _gradient_tensors(self) -> dict[str, int]:
+        varying = downstream(self.graph.steps, self.graph.inputs)
+        assigns = [
+            s for s in self._writers if s.kind.startswith("Assign") and s.inputs[1] in varying
+        ]
+        if assigns or not self._optimizers:
+            raise UnsupportedError(
+                "this file does not update its weights through optimizer nodes alone"
+            )
+        return {
+            self.graph.names[s.inputs[0]]: s.inputs[position_of(s.kind, "gradient")]
+            for s in self._optimizers
+        }
+
+    def _gradients(
+        self, variables: Variables, batch: Sequence[Array], key: Array, wanted: Sequence[int]
+    ) -> tuple[list[Array], dict[str, Array], dict[str, Array]]:
+        """The loss and `wanted`, the gradients, and the new statistics."""
+        tensors, count = self._gradient_tensors, 1 + len(wanted)
+        norms = [step for step in self._writers if step.kind == "FusedBatchNorm"]
+        outputs, statistics = self._train(
+            variables, batch, key, [*wanted, *tensors.values()], norms
+        )
+        pairs = zip(tensors, outputs[count:], strict=True)
+        gradients = {n: g.reshape(variables[n].shape).astype(variables[n].dtype) for n, g in pairs}
+        return outputs[:count], gradients, statistics
+
+    def _train(
+        self,
+        variables: Variables,
+        batch: Sequence[Array],
+        key: Array,
+        wanted: Sequence[int],
+        writers: Sequence[Step],
+    ) -> tuple[list[Array], dict[str, Array]]:
+        """The loss and `wanted` in train mode, and what `writers` update."""
+        values = self.graph.bind(variables, zip(self.graph.inputs, batch, strict=True))
+
+        def run(scale: Array | None) -> Any:
+            graph, tensors = self._scaled or self.graph, [self.loss_tensor(), *wanted]
+            return graph.run(
+                values | {precision.SCALE: scale}, tensors, writers=writers, training=True, key=key
+            )
+
+        outputs, updates = precision.at_largest_safe_scale(run) if self._scaled else run(None)
+        return outputs, {name: value for name, value in updates.items() if name not in self.frozen}

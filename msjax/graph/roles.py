@@ -63,3 +63,15 @@ def find_roles(graph: Graph) -> Roles:
     data = tuple(tensor for tensor in graph.inputs if tensor in used)
     targets = tuple(tensor for tensor in graph.inputs if tensor not in used)
     return Roles(data, targets, predictions, losses[0], loss_steps, writers)
+
+
+def network_variables(graph: Graph, roles: Roles) -> tuple[list[str], list[str]]:
+    """The names of the weights that the predictions depend on, and of the statistics."""
+    steps = needed_for(graph.steps, roles.predictions)
+    moving = {"FusedBatchNorm": slice(3, 5), "BatchNorm": slice(1, 3)}
+    statistics = {t for s in steps if s.kind in moving for t in s.inputs[moving[s.kind]]}
+    used = [t for t in sorted(upstream(steps, roles.predictions)) if t in graph.names]
+    return (
+        [graph.names[t] for t in used if t not in statistics and graph.tensors[t].is_weight],
+        [graph.names[t] for t in used if t in statistics or not graph.tensors[t].is_weight],
+    )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msjax.errors import FormatError, UnsupportedError, located
 from msjax.populate import REGISTRY, Op, populate
 from msjax.schema import MetaGraph, Primitive, Tensor
-from msjax.schema.records import DTYPES
+from msjax.schema.support import unsupported
 
 
 class Step(NamedTuple):
@@ -38,23 +38,8 @@ class Step(NamedTuple):
         return [self.inputs[i] for i in self.op.entry.writes if i not in self.handed_on]
 
 
-def unsupported(file: MetaGraph) -> list[str]:
-    """Everything in the file that msjax cannot run, in words."""
-    tensors = file.tensors or ()
-    kinds = collections.Counter(n.primitive.name for n in file.nodes or () if n.primitive)
-    found = {f"{kind} nodes": n for kind, n in sorted(kinds.items()) if kind not in REGISTRY}
-    found["quantised tensors"] = sum(t.is_quantised for t in tensors)
-    found["tensors stored outside the file"] = sum(bool(t.external_data) for t in tensors)
-    found["constants that are not numbers"] = sum(
-        bool(t.data) and t.data_type not in DTYPES for t in tensors
-    )
-    found["extra subgraphs (control flow)"] = max(len(file.subgraphs or ()) - 1, 0)
-    found["obfuscated graph"] = int(file.obfuscate)
-    return [f"{what} ({count})" for what, count in found.items() if count]
-
-
 def populate_nodes(file: MetaGraph) -> list[Step]:
-    if missing := unsupported(file):
+    if missing := unsupported(file, REGISTRY):
         raise UnsupportedError(f"msjax does not support: {', '.join(missing)}")
     steps = []
     for index, node in enumerate(file.nodes or ()):
@@ -144,3 +129,11 @@ def needed_for(
             wanted.update(step.inputs)
             needed.append(step)
     return needed[::-1]
+
+
+def differentiable(steps: Sequence[Step]) -> list[Step]:
+    """The steps for `jax.grad` to differentiate, in place of the file's own backward nodes."""
+    return [
+        s._replace(op=s.op.with_kwargs(keeps_reserve=False)) if s.kind == "LSTM" else s
+        for s in steps
+    ]

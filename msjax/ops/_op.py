@@ -36,7 +36,6 @@ class Kernel(Generic[P, R]):
     Positional parameters are arrays (or pytrees of them) and keyword-only ones are options,
     except those named in `static` and `traced`. `check` sees the arguments before tracing,
     so it can refuse bad values. `unbatched` lists the outputs that have no batch axis.
-    `plain` takes the function's place under `using_references`.
     """
 
     def __init__(
@@ -47,11 +46,9 @@ class Kernel(Generic[P, R]):
         traced: Collection[str] = (),
         unbatched: Collection[int] = (),
         check: Callable[..., None] | None = None,
-        plain: Callable[..., R] | None = None,
     ) -> None:
         functools.update_wrapper(self, function)
         self._function, self._unbatched, self._check = function, unbatched, check
-        self._plain = plain or function
         self._signature = inspect.signature(function)
         parameters = self._signature.parameters
         self._positional = [n for n, p in parameters.items() if p.kind is not p.KEYWORD_ONLY]
@@ -65,7 +62,7 @@ class Kernel(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if _USING_REFERENCES.get():
-            return self._call(self._plain, *self._split(args, kwargs))
+            return self._call(self._function, *self._split(args, kwargs))
         return self._compiled(*self._split(args, kwargs))
 
     def __repr__(self) -> str:

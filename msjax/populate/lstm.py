@@ -11,6 +11,7 @@ from jax import Array
 
 from msjax import ops
 from msjax.errors import ArgumentError
+from msjax.populate._common import wide
 from msjax.populate.lstm_layout import Layout, join, unflatten
 from msjax.populate.registry import Attributes, Result, register
 from msjax.schema import TensorSpec
@@ -123,7 +124,12 @@ def _infer_forward(*specs: TensorSpec, **kwargs: Any) -> tuple[TensorSpec, ...] 
 
 @register("LSTM", kwargs=_forward_kwargs, like=[None] * 5, infer=_infer_forward)
 def _lstm(
-    *inputs: Array, proj_size: int, training: bool, key: Array | None, **kwargs: Any
+    *inputs: Array,
+    keeps_reserve: bool = True,
+    proj_size: int,
+    training: bool,
+    key: Array | None,
+    **kwargs: Any,
 ) -> tuple[Array, ...]:
     if len(inputs) in (6, 7):
         return _inference_form(*inputs, **kwargs)
@@ -136,6 +142,11 @@ def _lstm(
     network = _Network(h0, **kwargs)
     if h0.shape[-1] != (proj_size or network.layout.hidden):
         raise ArgumentError(f"h0 {h0.shape} must end in {proj_size or network.layout.hidden}")
+    if not (training and keeps_reserve):  # this op has the hand-written rule, for `jax.grad`
+        options: dict[str, Any] = {"key": key, "dropout": network.dropout, **network.zoneout}
+        y, (h, c) = ops.lstm(x, network.weights(w), (h0, c0), **options)
+        size = sum(leaf.size for leaf in jax.tree.leaves(network.reserves(y)[0]))
+        return y, h, c, jnp.zeros(size, wide(y).dtype), jnp.zeros_like(h)
     (y, (h, c)), reserve = network.forward(x, network.weights(w), (h0, c0), key)
     return y, h, c, join(reserve), jnp.zeros_like(h)
 

@@ -4,6 +4,7 @@ A list or a string that the file leaves out is None.
 """
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -30,6 +31,8 @@ DTYPES = {
         44: "float64",
     }.items()
 }
+_FLOAT_CODES = (42, 43, 44)
+_ANONYMOUS = re.compile(r"(^|/)data-\d+$")
 _DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
@@ -112,11 +115,23 @@ class Tensor(NamedTuple):
     @property
     def is_quantised(self) -> bool:
         """Whether `data` holds codes for the values and not the values."""
-        scaled = self.data_type not in (42, 43, 44) and any(
+        scaled = self.data_type not in _FLOAT_CODES and any(
             parameters["inited"] for parameters in self.quant_params or ()
         )
         packed = self.enable_huffman_code or self.weight_quant_compress_type != "NONE"
         return scaled or packed or bool(self.quant_clusters)
+
+    @property
+    def is_anonymous(self) -> bool:
+        """Whether the converter made up its name, as it does for literals."""
+        return bool(_ANONYMOUS.search(self.name or ""))
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether it is a floating-point constant, and more than a repeated literal."""
+        if not self.data or self.data_type not in _FLOAT_CODES:
+            return False
+        return not (self.is_anonymous and self.array().min() == self.array().max())
 
     def array(self) -> np.ndarray:
         """A constant's value, as a read-only view of its data."""

@@ -25,21 +25,25 @@ class Chunk(NamedTuple):
     samples: int
 
 
+def is_stream(data: Any, inputs: int) -> bool:
+    """Whether `data` is an iterable of batches, and not the whole arrays for that many inputs."""
+    if isinstance(data, Mapping) or hasattr(data, "shape"):
+        return False
+    if isinstance(data, str | bytes) or not isinstance(data, Iterable):
+        raise DataError(f"data must be arrays or an iterable of batches, got {type(data).__name__}")
+    if isinstance(data, tuple) and data and not isinstance(data[0], tuple | Mapping):
+        return False
+    if not isinstance(data, list) or not data or not hasattr(data[0], "shape"):
+        return True
+    return inputs == 1 and len(data) > 1
+
+
 class Batcher:
     def __init__(self, inputs: Sequence[Input], axes: Sequence[Axis], size: int) -> None:
         self.inputs, self.axes, self.size = inputs, axes, size
 
     def is_stream(self, data: Any) -> bool:
-        """Whether `data` is an iterable of batches, and not the whole arrays."""
-        if isinstance(data, Mapping) or hasattr(data, "shape"):
-            return False
-        if isinstance(data, str | bytes) or not isinstance(data, Iterable):
-            raise DataError(
-                f"data must be arrays or an iterable of batches, got {type(data).__name__}"
-            )
-        if not isinstance(data, tuple | list) or not data or not hasattr(data[0], "shape"):
-            return True
-        return len(self.inputs) == 1 and len(data) > 1 and isinstance(data, list)
+        return is_stream(data, len(self.inputs))
 
     def samples(self, data: Any) -> list[np.ndarray]:
         """Views of the arrays as `[sample, row, ...]`. Nothing is copied."""

@@ -118,6 +118,11 @@ class Feed:
         measure = Accuracy(self.required_axes.predictions[0], None if labelled else threshold)
         return lambda predictions, batch: measure(predictions[0], batch[position])
 
+    def prepare(self) -> "Feed":
+        """Work everything out now, so that it does not happen inside a trace."""
+        _ = self.batcher, self.accuracy
+        return self
+
     @property
     def required_axes(self) -> BatchAxes:
         if self.batch_axes is None:

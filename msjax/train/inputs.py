@@ -31,12 +31,18 @@ class Input(NamedTuple):
         indices = self.shape if self.holds_indices and not column else self.shape[:-1]
         return [self.shape, indices, (*indices, 1), (*indices, self.classes)]
 
+    def takes_whole(self, shape: tuple[int, ...]) -> bool:
+        """Whether the graph runs on this shape as it is. Some files leave sizes open."""
+        return self.spec.may_equal(TensorSpec(shape))
+
     def batch(self, value: Any) -> Any:
         """One batch, in the file's shape and dtype."""
         if not hasattr(value, "shape"):
             value = np.asarray(value)
         if value.shape == self.shape and value.dtype == self.spec.dtype and not self.holds_indices:
             return value
+        if self.classes is None and self.takes_whole(value.shape):
+            return _cast(self.spec.name, np.asarray(value), self.spec.dtype)
         if tuple(value.shape) not in self.forms():
             raise self.mismatch(tuple(value.shape), self.shape)
         return self.converted(np.asarray(value), 0)
@@ -44,8 +50,6 @@ class Input(NamedTuple):
     def converted(self, array: np.ndarray, leading: int) -> np.ndarray:
         """A batch in one of its `forms`, after `leading` other axes, in the file's form."""
         name, shape = self.spec.name, (*array.shape[:leading], *self.shape)
-        if array.dtype.kind in "cOSUmM":
-            raise DataError(f"input {name!r} takes numbers, got {array.dtype}")
         if self.classes is None or (array.shape == shape and not self.holds_indices):
             return _cast(name, array, self.spec.dtype)
         if array.size > np.prod(shape):
@@ -83,7 +87,7 @@ class Input(NamedTuple):
         elif fits([1, *got]):
             fix = "; add the batch axis with x[None]"
         elif len(want) == 4 and len(got) in (3, 4) and all(np.less(got[1:3], want[1:3])):
-            fix = f"; pad or resize the images to {'x'.join(map(str, want[1:3]))}"
+            fix = f"; pad (--pad) or resize the images to {'x'.join(map(str, want[1:3]))}"
         shown = ", ".join("N" if size < 0 else str(size) for size in want)
         return DataError(f"input {self.spec.name!r} takes shape [{shown}], got {list(got)}{fix}")
 
@@ -104,6 +108,8 @@ def arrange(
 
 
 def _cast(name: str | None, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if array.dtype.kind in "cOSUmM":
+        raise DataError(f"input {name!r} takes real numbers, got {array.dtype}")
     if array.dtype == dtype or dtype.kind == "f":
         return array.astype(dtype, copy=False)
     with np.errstate(invalid="ignore"):

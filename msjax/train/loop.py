@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from msjax.train.batches import Chunk
+from msjax.train.placement import Placement
 
 Step = Callable[[Any, Sequence[Array]], tuple[Any, Array, Array]]
 
@@ -25,10 +26,10 @@ class Progress(NamedTuple):
 class Loop:
     """`step(state, batches)` takes `group` batches, and gives `(state, loss, accuracies)`."""
 
-    def __init__(self, step: Step, batch_size: int, group: int) -> None:
-        self._step, self._group, self._samples = step, group, batch_size * group
+    def __init__(self, step: Step, batch_size: int, group: int, placement: Placement) -> None:
+        self._step, self.group, self._samples = step, group, batch_size * group
         # The state is not donated: it stays valid for an interrupt, and for finding a bad step.
-        self._run = jax.jit(self._steps)
+        self._run = placement.jit(self._steps)
 
     def run(
         self, state: Any, chunks: Iterator[Chunk], place: Callable[..., Any]
@@ -66,7 +67,7 @@ class Loop:
         return Progress(state, losses[:index], np.zeros(0), diverged=True)
 
     def _steps(self, state: Any, batches: Sequence[Array], start: Array, stop: Array) -> Any:
-        grouped = [batch.reshape(-1, self._group, *batch.shape[1:]) for batch in batches]
+        grouped = [batch.reshape(-1, self.group, *batch.shape[1:]) for batch in batches]
         length = len(grouped[0])
 
         def body(index: Array, carry: Any) -> Any:

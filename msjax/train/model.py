@@ -1,60 +1,101 @@
 """`Model`: a file's pure functions, with the state that they work on."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+import fnmatch
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
 from msjax import schema
-from msjax.errors import DataError, DivergenceError
-from msjax.graph import Graph, Program, State
+from msjax.errors import ArgumentError, DataError
+from msjax.graph import Graph, Program, State, export, precision, transfer
 from msjax.schema import TensorSpec
 from msjax.schema.file import Source
-from msjax.train import evaluation
+from msjax.schema.primitive import suggestion
+from msjax.train import evaluation, fitting
+from msjax.train.callbacks import Callback
 from msjax.train.feed import Feed
 from msjax.train.inputs import arrange
 from msjax.train.loop import Loop
+from msjax.train.metrics import Accuracy
 from msjax.train.placement import Placement
 from msjax.train.variables import Variables
+
+BatchAxis = int | Mapping[str, int] | None
 
 
 def load(
     source: Source,
     *,
-    seed: int = 0,
-    batch_axis: int | Mapping[str, int] | None = None,
+    seed: int | None = None,
+    batch_axis: BatchAxis = None,
     mesh: Mesh | None = None,
+    compute_dtype: Any = None,
+    backbone: Source | None = None,
+    joins: Mapping[str, str] | None = None,
 ) -> "Model":
-    """Load a training or an inference file, from its path or its bytes."""
-    return Model(Program(Graph(schema.read(source))), seed=seed, batch_axis=batch_axis, mesh=mesh)
+    """Load a training or an inference file, from its path or its bytes.
+
+    Args:
+        seed: Decides dropout's masks and the shuffling. By default a saved model keeps its own.
+        batch_axis: The axis that holds the samples, for all data inputs or by input name. By
+            default it is found from the graph.
+        mesh: Train data-parallel on these devices.
+        compute_dtype: "bfloat16" runs convolutions and matrix products in that dtype.
+        backbone: A frozen file whose predictions are the data inputs of this one.
+        joins: This file's input names to the backbone's output names, if shapes do not tell.
+    """
+    file = schema.read(source)
+    graph = Graph(file if backbone is None else transfer.stack(schema.read(backbone), file, joins))
+    if compute_dtype in ("bfloat16", jnp.bfloat16):
+        graph = precision.with_bfloat16_products(graph)
+    elif compute_dtype not in (None, "float32", jnp.float32):
+        raise ArgumentError(f"compute_dtype must be bfloat16 or float32, got {compute_dtype!r}")
+    return Model(Program(graph), seed=seed, batch_axis=batch_axis, mesh=mesh)
 
 
 class Model:
-    """A `.ms` file that can train and predict. Inputs go by position or by their names."""
+    """A `.ms` file that can train and predict. Inputs go by position or by their names.
+
+    `train_step` and `fit` run in train mode; `predict` and `evaluate` in eval mode.
+    """
 
     def __init__(
         self,
         program: Program,
         *,
-        seed: int = 0,
-        batch_axis: int | Mapping[str, int] | None = None,
+        seed: int | None = None,
+        batch_axis: BatchAxis = None,
         mesh: Mesh | None = None,
     ) -> None:
-        self.program, self.placement, self.epoch = program, Placement(mesh), 0
-        self._seed = seed
+        saved_seed, self._first_step, self.epoch = export.Progress.of(program.graph.file)
+        self.seed = saved_seed if seed is None else seed
+        if not 0 <= self.seed < 2**31:
+            raise ArgumentError(f"seed must lie in [0, 2**31), got {seed}")
+        self.placement = Placement(mesh)
         self._predict = self.placement.jit(program.predict)
-        self._train_step = self.placement.jit(program.train_step, donate_argnums=0)
-        self._evaluate = self.placement.jit(self._measures)
         self._feed = Feed(program, self._predict, batch_axis)
+        self._use(program)
+
+    def _use(self, program: Program) -> None:
+        self.program, jit = program, self.placement.jit
+        self._train_step = jit(program.train_step, donate_argnums=0)
+        self._gradients, self._apply = jit(program.gradients), jit(program.apply_gradients)
+        self._evaluate = jit(partial(_measures, program, self._feed))
+        self._trainer: tuple[Any, Any] = None, None  # the last one and its settings
+        self._optimizer: tuple[Any, Any] = None, None  # the last Optax optimizer and its state
 
     @cached_property
     def state(self) -> State:
         """The current state of `program`. The next `train_step` takes over its buffers."""
-        return self.placement.replicate(self.program.init(self._seed))
+        return self.placement.replicate(self.program.init(self.seed, self._first_step))
 
     @property
     def variables(self) -> Variables:
@@ -63,6 +104,7 @@ class Model:
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
+        """The file's inputs, targets included, with their names and shapes."""
         return tuple(map(self.program.graph.spec, self.program.graph.inputs))
 
     @property
@@ -75,56 +117,196 @@ class Model:
         """What `predict` returns, at the file's batch size."""
         return self._feed.predictions
 
+    @property
+    def learning_rate(self) -> float:
+        """The first optimizer's rate. Setting it sets them all, with no recompilation."""
+        graph = self.program.graph
+        (rate,), _ = graph.run(
+            graph.bind(self.state.variables, ()), self.program.learning_rates()[:1]
+        )
+        return rate.item()
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        if not 0 <= rate < math.inf:
+            raise ArgumentError(f"the learning rate must be finite and at least 0, got {rate}")
+        self.variables.update(self.program.with_learning_rate(self.state.variables, rate))
+
+    def freeze(self, *patterns: str) -> None:
+        """Train no variable that matches one of the shell-style patterns. With none, train all."""
+        frozen: list[str] = []
+        for pattern in patterns:
+            found = [n for n in self.variables if n == pattern or fnmatch.fnmatchcase(n, pattern)]
+            if not found:
+                raise ArgumentError(
+                    f"no variable matches {pattern!r}{suggestion(pattern, self.variables)}"
+                )
+            frozen += found
+        self._use(Program(self.program.graph, frozen))
+
     def train_step(self, *inputs: Any, **named: Any) -> Array:
         """Train on one batch of the file's shapes, and return its loss from before the update."""
         self.state, loss = self._train_step(self.state, self._batch(inputs, named))
         return loss
 
+    def gradients(self, *inputs: Any, **named: Any) -> dict[str, Array]:
+        """What each weight's optimizer would get for one batch. Nothing is updated."""
+        return self._gradients(self.state, self._batch(inputs, named))[1]
+
+    def apply_gradients(self, gradients: Mapping[str, Any]) -> None:
+        """Take one optimizer step with a gradient for each trained weight, by its name."""
+        self.state = self._apply(self.state, dict(gradients))
+
     def predict(self, *inputs: Any, **named: Any) -> Any:
-        """The predictions in eval mode for any number of samples: an array, or a tuple of them."""
-        feed, variables = self._feed, self.state.variables
+        """The predictions for any number of samples: a NumPy array, or a tuple of several."""
+        feed, run = self._feed, partial(self._predict, self.state.variables)
         data = arrange(feed.data, inputs, named)
-        exact = all(
-            np.shape(value) == each.shape for value, each in zip(data, feed.data, strict=True)
-        )
-        if exact:
-            outputs = self._predict(
-                variables, [each.batch(v) for each, v in zip(feed.data, data, strict=True)]
-            )
+        pairs = list(zip(feed.data, data, strict=True))
+        if all(each.takes_whole(np.shape(value)) for each, value in pairs):
+            outputs = run([each.batch(value) for each, value in pairs])
         else:
-            outputs = evaluation.predict(lambda batch: self._predict(variables, batch), feed, data)
+            outputs = evaluation.predict(run, feed, data)
         arrays = tuple(map(np.array, outputs))
         return arrays[0] if len(arrays) == 1 else arrays
 
     def evaluate(self, data: Any) -> dict[str, float]:
-        """The "loss" in eval mode, and the "accuracy" if the graph classifies."""
-        variables, batcher = self.state.variables, self._feed.batcher
-        self._feed.accuracy  # noqa: B018 - worked out now, and not inside a trace
-        return evaluation.evaluate(lambda batch: self._evaluate(variables, batch), batcher, data)
+        """The "loss" of a training file, and the "accuracy" if the graph classifies.
 
-    def fit(self, data: Any, epochs: int = 1, *, shuffle: bool = True) -> dict[str, list[float]]:
-        """Train on arrays of any length, or on an iterable of batches."""
-        batcher, history = self._feed.batcher, dict[str, list[float]]()
-        loop = Loop(self._fit_step, batcher.size, 1)
-        for _ in range(epochs):
-            rng = np.random.default_rng([self._seed, self.epoch]) if shuffle else None
-            losses = []
-            for progress in loop.run(self.state, batcher.chunks(data, rng), list):
-                self.state = progress.state
-                losses += progress.losses.tolist()
-                if progress.diverged:
-                    raise DivergenceError("the loss or a weight is no longer finite")
-            if not losses:
-                raise DataError("there are no samples to train on")
-            history.setdefault("loss", []).append(float(np.mean(losses)))
-            self.epoch += 1
-        return history
+        `data` is as for `fit`. An inference file takes its inputs and then the labels.
+        """
+        feed, variables = self._feed, self.state.variables
+        if self.program.roles.loss is not None:
+            feed.prepare()
+            return evaluation.evaluate(partial(self._evaluate, variables), feed.batcher, data)
 
-    def _fit_step(self, state: State, batches: Sequence[Array]) -> tuple[State, Array, Array]:
-        state, loss = self.program.train_step(state, [batch[0] for batch in batches])
-        return state, loss.mean(), jnp.zeros(self._feed.batcher.size)
+        from msjax.train.fine_tuning import labelled_batcher
+
+        data = list(data) if isinstance(data, Iterator) else data
+        batcher = labelled_batcher(feed, data)
+        accuracy, labels = Accuracy(batcher.axes[-1]), batcher.inputs[-1]
+        if not labels.holds_indices and labels.shape != feed.predictions[0].shape:
+            raise DataError(
+                "labels must be class indices or one-hot rows, for "
+                f"predictions of {feed.predictions[0].shape}"
+            )
+        return evaluation.evaluate(
+            lambda b: {"accuracy": accuracy(self._predict(variables, b[:-1])[0], b[-1])},
+            batcher,
+            data,
+        )
+
+    def fit(
+        self,
+        data: Any,
+        epochs: int = 1,
+        *,
+        validation: Any = None,
+        shuffle: bool = True,
+        schedule: Callable[[Array], Any] | None = None,
+        virtual_batch: int = 1,
+        callbacks: Sequence[Callback] = (),
+        progress: bool | None = None,
+    ) -> fitting.History:
+        """Train by the file's own nodes. Returns each epoch's "loss" and "accuracy" in lists.
+
+        Args:
+            data: A tuple of arrays of any length, a mapping of them by input name, or an iterable
+                of such batches. A last short batch is filled up with the epoch's first samples.
+            validation: Data to evaluate after each epoch, as "val_loss" and "val_accuracy".
+            shuffle: Draw a new order for arrays in each epoch. An iterable keeps its own.
+            schedule: An Optax schedule, from the number of updates so far to the learning rate.
+            virtual_batch: Update once for this many batches, with their mean gradient.
+            callbacks: See `msjax.train.callbacks`.
+            progress: Show a bar and a line per epoch; by default on a terminal or in a notebook.
+        """
+        self.program.loss_tensor()
+        if virtual_batch < 1:
+            raise ArgumentError(f"virtual_batch must be at least 1, got {virtual_batch}")
+        if self._trainer[0] != (schedule, virtual_batch):
+            feed = self._feed.prepare()
+            loop = Loop(
+                partial(_fit_step, self.program, feed, schedule),
+                feed.batcher.size,
+                virtual_batch,
+                self.placement,
+            )
+            self._trainer = (schedule, virtual_batch), loop
+        trainer = fitting.Trainer(
+            self._trainer[1], self._feed.batcher, self.evaluate, self._feed.accuracy is not None
+        )
+        return fitting.fit(
+            self,
+            trainer,
+            data,
+            epochs,
+            validation=validation,
+            shuffle=shuffle,
+            callbacks=callbacks,
+            progress=progress,
+        )
+
+    def fine_tune(
+        self,
+        data: Any,
+        epochs: int = 1,
+        *,
+        loss: Callable[[Any, Array], Array],
+        optimizer: Any,
+        batch_size: int | None = None,
+        **options: Any,
+    ) -> fitting.History:
+        """Train the forward part of any file, with `loss(predictions, targets)` and Optax.
+
+        `data` has the model's data inputs and then the targets. `batch_size` is a multiple of
+        the file's. The `options` are `validation`, `shuffle`, `callbacks` and `progress`, as in
+        `fit`. The optimizer's state lasts from call to call, but `save` does not keep it.
+        """
+        from msjax.train.fine_tuning import FineTuning, labelled_batcher
+
+        data = list(data) if isinstance(data, Iterator) else data
+        tuning, batcher = (
+            FineTuning(self.program, loss, optimizer),
+            labelled_batcher(self._feed, data),
+        )
+        group, rest = divmod(batcher.size if batch_size is None else batch_size, batcher.size)
+        if rest or group < 1:
+            raise ArgumentError(
+                f"batch_size must be a multiple of the file's {batcher.size}, got {batch_size}"
+            )
+        known = self._optimizer[0] is optimizer
+        self.state = self.state._replace(
+            optimizer=self._optimizer[1] if known else tuning.init(self.state)
+        )
+        try:
+            return fitting.fit(
+                self,
+                tuning.trainer(batcher, group, self.placement, lambda: self.state),
+                data,
+                epochs,
+                **options,
+            )
+        finally:
+            self._optimizer, self.state = (
+                (optimizer, self.state.optimizer),
+                self.state._replace(optimizer=None),
+            )
+
+    def save(self, path: str | os.PathLike[str], *, inference: bool = False) -> None:
+        """Write a file atomically: one that resumes exactly, or one for inference alone.
+
+        In a multi-process run, the first process writes it.
+        """
+        variables = jax.device_get(self.state.variables)
+        if inference:
+            file = export.inference_file(self.program, variables)
+        else:
+            progress = export.Progress(self.seed, int(np.asarray(self.state.random)[1]), self.epoch)
+            file = export.training_file(self.program.graph, variables, progress)
+        if self.placement.mesh is None or jax.process_index() == 0:
+            schema.write(file, path)
 
     def _batch(self, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+        self.program.loss_tensor()
         inputs = self._feed.inputs
         batch = [
             each.batch(v)
@@ -136,7 +318,23 @@ class Model:
             else self.placement.split(batch, self._feed.batcher.axes)
         )
 
-    def _measures(self, variables: Mapping[str, Array], batch: Sequence[Array]) -> dict[str, Array]:
-        loss, *predictions = self.program.evaluate(variables, batch)
-        accuracy = self._feed.accuracy
-        return {"loss": loss} | ({"accuracy": accuracy(predictions, batch)} if accuracy else {})
+
+def _measures(
+    program: Program, feed: Feed, variables: Mapping[str, Array], batch: Sequence[Array]
+) -> dict[str, Array]:
+    loss, *predictions = program.evaluate(variables, batch)
+    return {"loss": loss} | (
+        {"accuracy": feed.accuracy(predictions, batch)} if feed.accuracy else {}
+    )
+
+
+def _fit_step(
+    program: Program, feed: Feed, schedule: Any, state: State, batches: Sequence[Array]
+) -> tuple[State, Array, Array]:
+    if schedule is not None:
+        rates = program.with_learning_rate(state.variables, schedule(state.random[1]))
+        state = state._replace(variables=state.variables | rates)
+    state, (losses, *predictions) = program.train_on_group(state, batches)
+    if feed.accuracy is None:
+        return state, losses.mean(), jnp.zeros((len(losses), feed.batcher.size))
+    return state, losses.mean(), jax.vmap(feed.accuracy)(predictions, batches)

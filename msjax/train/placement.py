@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -24,7 +23,7 @@ class Placement:
 
     def replicate(self, tree: Any) -> Any:
         if self.mesh is None:
-            return jax.tree.map(jnp.array, tree)
+            return jax.device_put(tree)
         return jax.tree.map(lambda array: self._put(np.array(array), PartitionSpec()), tree)
 
     def split(self, arrays: Sequence[Any], axes: Sequence[Axis], leading: int = 0) -> list[Any]:

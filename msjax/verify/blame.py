@@ -93,7 +93,7 @@ def _factors(
         readers[tensor] += 1
         shares[cotangent.size].append(cotangent)
         totals[tensor] = totals.get(tensor, 0) + cotangent
-    sums = collections.defaultdict(list)
+    sums = collections.defaultdict[int, list[np.ndarray]](list)
     for tensor, cotangent in totals.items():
         sums[cotangent.size] += [cotangent] * (readers[tensor] > 1)
 

@@ -14,7 +14,7 @@ from msjax.check.oracle import on_cpu
 from msjax.graph import Graph
 from msjax.graph.batch_axes import enlivened
 from msjax.graph.roles import find_roles
-from msjax.graph.steps import Step, downstream, needed_for
+from msjax.graph.steps import Step, differentiable, downstream, needed_for
 from msjax.populate import Result
 from msjax.schema import MetaGraph
 
@@ -106,7 +106,8 @@ class Replay(Graph):
         assert self.roles.loss is not None
         with ops.using_references():
             key = jax.random.key(self._seed)
-            return self.run(values, [self.roles.loss], training=True, key=key)[0][0].sum()
+            graph = self.with_steps(differentiable(self.steps))
+            return graph.run(values, [self.roles.loss], training=True, key=key)[0][0].sum()
 
     def _in_float64(self, function: Callable[[dict[int, Array]], Any]) -> list[np.ndarray]:
         with on_cpu(x64=False):

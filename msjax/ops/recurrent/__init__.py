@@ -84,12 +84,7 @@ def _check(x: Array, *others: Any, lengths: Array | None, **options: Any) -> Non
         require_integers("lengths", lengths, len(x))
 
 
-def _plain_with_reserve(*arrays: Any, lengths: Any, key: Any, **options: Any) -> Any:
-    arguments: Any = *arrays, lengths, key, Settings(**options)
-    return _run(reference.forward, *arguments)[0], _run(cell.forward, *arguments)[1]
-
-
-@kernel(traced=["lengths", "key"], check=_check, plain=_plain_with_reserve)
+@kernel(traced=["lengths", "key"], check=_check)
 def lstm_with_reserve(
     x: Array,
     weights: Weights,

@@ -1,0 +1,50 @@
+"""`msjax inspect`."""
+
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from msjax.cli.output import AsJson, say, show_json, show_table
+
+
+def inspect(
+    model: Annotated[Path, typer.Argument(help="A .ms file.")], as_json: AsJson = False
+) -> None:
+    """Show a file's inputs, outputs, variables and nodes, and anything unsupported."""
+    from msjax.schema import read
+    from msjax.schema.summary import summarise
+
+    # The registry itself would load JAX, so this is its list of names.
+    found = summarise(read(model), files(__package__).joinpath("supported.txt").read_text().split())
+    if as_json:
+        show_json(found)
+        return
+    optimizers = ", ".join(f"{kind} ({count})" for kind, count in found["optimizers"].items())
+    rate = "" if found["learning_rate"] is None else f", learning rate {found['learning_rate']:.6g}"
+    say(f"{model}: {found['kind']} file from {found['version']!r}")
+    say(f"optimizer: {optimizers or 'none'}{rate}")
+    for title in "inputs", "outputs", "variables":
+        say()
+        show_table(
+            (title, "dtype", "shape"), ((t["name"], t["dtype"], t["shape"]) for t in found[title])
+        )
+    say()
+    show_table(
+        ("#", "primitive", "attributes", "inputs", "outputs", "name"),
+        map(_node_row, enumerate(found["nodes"])),
+    )
+    if found["unsupported"]:
+        say(f"\nunsupported: {', '.join(found['unsupported'])}", "red")
+
+
+def _node_row(numbered: tuple[int, dict[str, Any]]) -> tuple[Any, ...]:
+    index, node = numbered
+    attributes = " ".join(
+        f"{name}={value}".replace(" ", "") for name, value in node["attributes"].items()
+    )
+    shapes = (
+        " ".join(str(s).replace(" ", "") for s in node[side]) for side in ("inputs", "outputs")
+    )
+    return index, node["primitive"], attributes, *shapes, str(node["name"]).rpartition("/")[2]

@@ -1,0 +1,169 @@
+"""`msjax train`, `eval`, `run` and `export`."""
+
+import os
+from collections.abc import Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from msjax.cli.output import AsJson, complain, say, show_json
+from msjax.errors import ArgumentError, DivergenceError
+
+if TYPE_CHECKING:
+    from msjax.schema import TensorSpec
+    from msjax.train import Model
+
+
+def _number(text: str) -> float:
+    try:
+        return float(Fraction(text))
+    except (ValueError, ArithmeticError):
+        raise typer.BadParameter(f"{text!r} is not a number, such as 0.5 or 1/255") from None
+
+
+ModelPath = Annotated[Path, typer.Argument(help="A .ms file.")]
+Data = Annotated[
+    list[Path],
+    typer.Argument(
+        help="A .npz file, a folder of MNIST-format files, or a .npy, IDX or .bin file per input."
+    ),
+]
+Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
+Scale = Annotated[
+    float | None,
+    typer.Option(parser=_number, metavar="FACTOR", help="Multiply the first input, say by 1/255."),
+]
+Pad = Annotated[
+    int, typer.Option(min=0, max=1024, help="Add this many zeros on each side of the images.")
+]
+
+
+def train(
+    model: ModelPath,
+    data: Data,
+    output: Output,
+    epochs: Annotated[int, typer.Option(min=1, help="How many more epochs to train.")] = 1,
+    validation: Annotated[
+        list[Path] | None,
+        typer.Option(help="Data to evaluate after each epoch; repeat it for several files."),
+    ] = None,
+    learning_rate: Annotated[float | None, typer.Option(help="Replace the file's rate.")] = None,
+    decay: Annotated[
+        float | None, typer.Option(help="Multiply the rate by this after each epoch.")
+    ] = None,
+    virtual_batch: Annotated[int, typer.Option(min=1, help="Batches per update.")] = 1,
+    freeze: Annotated[
+        list[str] | None, typer.Option(help="A pattern of variables not to train.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Decides shuffling and dropout.")] = None,
+    scale: Scale = None,
+    pad: Pad = 0,
+    force: Force = False,
+) -> None:
+    """Train a training file, and save it after each epoch and on Ctrl-C. Train that to resume."""
+    _require_writable(output, force)
+    loaded = _load(model, seed=seed)
+    from msjax.train import Checkpoint, StepDecay
+
+    loaded.program.loss_tensor()
+    if learning_rate is not None:
+        loaded.learning_rate = learning_rate
+    if freeze:
+        loaded.freeze(*freeze)
+    samples = _read(data, loaded.inputs, "train", scale, pad)
+    held_out = _read(validation, loaded.inputs, "test", scale, pad) if validation else None
+    callbacks: list[Any] = [Checkpoint(output), *([] if decay is None else [StepDecay(decay)])]
+    try:
+        loaded.fit(
+            samples,
+            epochs,
+            validation=held_out,
+            virtual_batch=virtual_batch,
+            callbacks=callbacks,
+            progress=True,
+        )
+    except DivergenceError as error:
+        complain(f"{error}. Nothing of this epoch was saved")
+        raise typer.Exit(1) from None
+    except KeyboardInterrupt:
+        loaded.save(output)
+        say(f"interrupted; saved the training so far to {output}")
+        raise typer.Exit(130) from None
+    say(f"saved {output}")
+
+
+def evaluate(
+    model: ModelPath, data: Data, scale: Scale = None, pad: Pad = 0, as_json: AsJson = False
+) -> None:
+    """Print the loss and the accuracy. Of a folder of MNIST-format files, the test part is used."""
+    loaded = _load(model)
+    measures = loaded.evaluate(_read(data, loaded.inputs, "test", scale, pad))
+    show_json(measures) if as_json else say("  ".join(f"{n} {v:.4f}" for n, v in measures.items()))
+
+
+def run(
+    model: ModelPath,
+    data: Data,
+    output: Output,
+    scale: Scale = None,
+    pad: Pad = 0,
+    force: Force = False,
+) -> None:
+    """Write the predictions to a .npy file, or to a .npz file as out0, out1 and so on."""
+    if output.suffix not in (".npy", ".npz"):
+        raise ArgumentError(f"{output}: the output must be a .npy or a .npz file")
+    _require_writable(output, force)
+    loaded = _load(model)
+    import numpy as np
+
+    if len(loaded.predictions) > 1 and output.suffix == ".npy":
+        raise ArgumentError(f"{output}: {len(loaded.predictions)} predictions need a .npz file")
+    specs = [loaded.program.graph.spec(tensor) for tensor in loaded.program.roles.data]
+    result = loaded.predict(*_read(data, specs, "test", scale, pad)[: len(specs)])
+    arrays = result if isinstance(result, tuple) else (result,)
+    if output.suffix == ".npy":
+        np.save(output, result)
+    else:
+        np.savez(output, **{f"out{index}": array for index, array in enumerate(arrays)})
+    say(f"saved {', '.join(str(list(array.shape)) for array in arrays)} to {output}")
+
+
+def export(model: ModelPath, output: Output, force: Force = False) -> None:
+    """Write the inference file, for MindSpore Lite to run."""
+    _require_writable(output, force)
+    _load(model).save(output, inference=True)
+    say(f"saved {output}")
+
+
+def _require_writable(output: Path, force: bool) -> None:
+    """Refuse now, and not after the work is done."""
+    if output.is_dir() or not output.parent.is_dir() or not os.access(output.parent, os.W_OK):
+        raise ArgumentError(f"{output}: cannot write a file there")
+    if output.exists() and not force:
+        raise ArgumentError(f"{output} exists; pass --force to replace it")
+
+
+def _load(path: Path, **options: Any) -> "Model":
+    import jax
+
+    from msjax.train import load
+
+    if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "msjax")
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    return load(path, **options)
+
+
+def _read(
+    paths: Sequence[Path], specs: Sequence["TensorSpec"], split: str, scale: float | None, pad: int
+) -> tuple[Any, ...]:
+    from msjax.train.files import prepare_images, read_arrays
+
+    arrays = read_arrays(paths, specs, split)
+    if not arrays or not specs:
+        raise ArgumentError("there is no array to read, or no input to feed")
+    return prepare_images(arrays[0], specs[0], scale, pad), *arrays[1:]

@@ -1,0 +1,66 @@
+"""What a file says of itself, as plain data that JSON can hold."""
+
+import collections
+import math
+from collections.abc import Container, Mapping
+from typing import Any
+
+from msjax.schema.records import DTYPES, MetaGraph
+from msjax.schema.support import unsupported
+
+# Each optimizer, and which of its inputs is the learning rate.
+_OPTIMIZERS = {"ApplyMomentum": 2, "SGD": 2, "Adam": 5, "AdamWeightDecay": 3}
+
+
+def summarise(file: MetaGraph, supported: Container[str]) -> dict[str, Any]:
+    """Shapes are the stored ones, which the converter may have left out or stale."""
+    tensors = file.tensors or ()
+    nodes = [(node, node.primitive) for node in file.nodes or () if node.primitive]
+    kinds = collections.Counter(primitive.name for _, primitive in nodes)
+    rates = [
+        tensors[i]
+        for n, p in nodes
+        if p.name in _OPTIMIZERS
+        for i in (n.inputs or ())[_OPTIMIZERS[p.name] :][:1]
+    ]
+    trains = bool(kinds.keys() & {*_OPTIMIZERS, "Assign", "AssignAdd"})
+
+    def describe(index: int) -> dict[str, Any]:
+        tensor = tensors[index]
+        dtype = DTYPES.get(tensor.data_type, f"type {tensor.data_type}")
+        return {"name": tensor.name, "dtype": str(dtype), "shape": list(tensor.shape)}
+
+    weights = [i for i, t in enumerate(tensors) if not t.is_quantised and t.is_weight]
+    known_rate = (
+        rates and rates[0].data and rates[0].data_type in DTYPES and not rates[0].is_quantised
+    )
+    return {
+        "version": file.version,
+        "kind": "training" if trains else "inference",
+        "inputs": list(map(describe, file.inputs or ())),
+        "outputs": list(map(describe, file.outputs or ())),
+        "variables": list(map(describe, weights)),
+        "optimizers": {kind: count for kind, count in kinds.items() if kind in _OPTIMIZERS},
+        "learning_rate": float(rates[0].array().flat[0]) if known_rate else None,
+        "nodes": [
+            {
+                "name": node.name,
+                "primitive": primitive.name,
+                "attributes": _plain(primitive.explicit()),
+                "inputs": [list(tensors[i].shape) for i in node.inputs or ()],
+                "outputs": [list(tensors[i].shape) for i in node.outputs or ()],
+            }
+            for node, primitive in nodes
+        ],
+        "unsupported": unsupported(file, supported),
+    }
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _plain(each) for name, each in value.items()}
+    if isinstance(value, tuple):
+        return list(map(_plain, value))
+    if isinstance(value, float):  # float32 has about seven digits
+        return float(f"{value:.7g}") if math.isfinite(value) else str(value)
+    return f"{len(value)} bytes" if isinstance(value, bytes | memoryview) else value

@@ -1,0 +1,86 @@
+"""What `fit` can do at the end of each epoch.
+
+A callback is any `callback(model, logs)`. `logs` has the epoch's entries of the history, and a
+true result stops training. Epochs count on across calls to `fit`, and across a save and a load.
+"""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from msjax.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from msjax.train.model import Model
+
+Logs = Mapping[str, float]
+Callback = Callable[["Model", Logs], bool | None]
+
+
+def _score(logs: Logs, monitor: str) -> float:
+    """The monitored value, signed so that lower is better."""
+    if monitor not in logs:
+        raise ArgumentError(f"cannot monitor {monitor!r}: the history has {', '.join(logs)}")
+    return -logs[monitor] if monitor.endswith("accuracy") else logs[monitor]
+
+
+@dataclass
+class Checkpoint:
+    """Save to `path` after each epoch, or with `monitor` after each best one so far.
+
+    It runs after the other callbacks, so the file has the next epoch's learning rate.
+    """
+
+    path: str | os.PathLike[str]
+    monitor: str | None = None
+    _best: float = field(default=math.inf, init=False)
+
+    def __call__(self, model: "Model", logs: Logs) -> None:
+        if self.monitor is None or _score(logs, self.monitor) < self._best:
+            model.save(self.path)
+            self._best = _score(logs, self.monitor) if self.monitor else math.inf
+
+
+@dataclass
+class EarlyStopping:
+    """Stop when `monitor` has not improved for `patience` epochs, and go back to the best one."""
+
+    monitor: str = "val_loss"
+    patience: int = 3
+    restore: bool = True
+    _best: float = field(default=math.inf, init=False)
+    _waited: int = field(default=0, init=False)
+    _variables: dict[str, np.ndarray] = field(default_factory=dict, init=False, repr=False)
+
+    def __call__(self, model: "Model", logs: Logs) -> bool:
+        if (score := _score(logs, self.monitor)) < self._best:
+            self._best, self._waited = score, 0
+            self._variables = dict(model.variables) if self.restore else {}
+            return False
+        self._waited += 1
+        if self._waited >= self.patience:
+            model.variables.update(self._variables)
+        return self._waited >= self.patience
+
+
+@dataclass
+class StepDecay:
+    """Multiply the learning rate by `factor` after every `epochs` epochs.
+
+    The default of one epoch is the multiplicative schedule.
+    """
+
+    factor: float
+    epochs: int = 1
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.factor < math.inf and self.epochs >= 1):
+            raise ArgumentError(f"need a factor of 0 or more and at least one epoch, got {self}")
+
+    def __call__(self, model: "Model", logs: Logs) -> None:
+        if model.epoch % self.epochs == 0:
+            model.learning_rate *= self.factor

@@ -1,0 +1,112 @@
+"""Trains a file's forward part with a loss and an Optax optimizer, by `jax.grad`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from msjax.errors import ArgumentError, DataError
+from msjax.graph import Program, State
+from msjax.graph.batch_axes import Axis
+from msjax.graph.roles import network_variables
+from msjax.schema import TensorSpec
+from msjax.train import evaluation
+from msjax.train.batches import Batcher, is_stream
+from msjax.train.feed import Feed
+from msjax.train.fitting import Trainer
+from msjax.train.inputs import Input
+from msjax.train.loop import Loop
+from msjax.train.metrics import Accuracy
+from msjax.train.placement import Placement
+
+Loss = Callable[[Any, Array], Array]
+
+
+def labelled_batcher(feed: Feed, data: Any) -> Batcher:
+    """A batcher for the data inputs and one target, whose kind the first batch shows."""
+    batcher, axis = feed.data_batcher, feed.required_axes.predictions[0]
+    first = next(iter(data), ()) if is_stream(data, len(batcher.inputs) + 1) else data
+    if not isinstance(first, tuple | list) or len(first) != len(batcher.inputs) + 1:
+        raise DataError(
+            f"expected the model's {len(batcher.inputs)} inputs and then the targets, as a tuple"
+        )
+    target, shape = np.asarray(first[-1]), feed.predictions[0].shape or ()
+    if target.dtype.kind in "iu" and target.ndim == len(shape) - 1:
+        labels = Input(TensorSpec(shape[:-1], "int32", name="labels"), shape[-1])
+    else:
+        axis = axis if target.ndim > axis.position else Axis(0)
+        sizes = [
+            axis.rows * batcher.size if i == axis.position else n
+            for i, n in enumerate(target.shape)
+        ]
+        labels = Input(
+            TensorSpec(sizes, "int32" if target.dtype.kind in "iu" else "float32", name="targets")
+        )
+    return Batcher([*batcher.inputs, labels], [*batcher.axes, axis], batcher.size)
+
+
+class FineTuning:
+    """The file's batch size is often 1, so a step maps it over `group` batches at once."""
+
+    def __init__(
+        self, program: Program, loss: Loss, optimizer: optax.GradientTransformation
+    ) -> None:
+        self.program, self.loss, self.optimizer = program, loss, optimizer
+        weights, _ = network_variables(program.graph, program.roles)
+        self._weights = [name for name in weights if name not in program.frozen]
+        if not self._weights:
+            raise ArgumentError("there is no weight left to train")
+
+    def init(self, state: State) -> Any:
+        return self.optimizer.init({name: state.variables[name] for name in self._weights})
+
+    def trainer(
+        self, batcher: Batcher, group: int, placement: Placement, current: Callable[[], State]
+    ) -> Trainer:
+        accuracy = Accuracy(batcher.axes[-1]) if batcher.inputs[-1].holds_indices else None
+
+        def measure(
+            variables: Any, batch: Sequence[Array], key: Array | None = None
+        ) -> tuple[dict[str, Array], Any]:
+            outputs, statistics = self.program.forward(variables, batch[:-1], key)
+            loss = jnp.mean(
+                self.loss(outputs[0] if len(outputs) == 1 else tuple(outputs), batch[-1])
+            )
+            return {"loss": loss} | (
+                {"accuracy": accuracy(outputs[0], batch[-1])} if accuracy else {}
+            ), statistics
+
+        def step(state: State, batches: Sequence[Array]) -> tuple[State, Array, Array]:
+            def mean_loss(weights: dict[str, Array]) -> tuple[Array, Any]:
+                keys = jax.random.split(state.key(), group)
+                found = jax.vmap(measure, (None, 0, 0))(state.variables | weights, batches, keys)
+                return found[0]["loss"].mean(), found
+
+            weights = {name: state.variables[name] for name in self._weights}
+            (loss, (measures, statistics)), gradients = jax.value_and_grad(mean_loss, has_aux=True)(
+                weights
+            )
+            changes, optimizer = self.optimizer.update(gradients, state.optimizer, weights)
+            statistics = {
+                n: v.mean(0) for n, v in statistics.items() if n not in self.program.frozen
+            }
+            state = state.advanced(statistics | optax.apply_updates(weights, changes))
+            return (
+                state._replace(optimizer=optimizer),
+                loss,
+                measures.get("accuracy", jnp.zeros((group, batcher.size))),
+            )
+
+        run = placement.jit(lambda variables, batch: measure(variables, batch)[0])
+        return Trainer(
+            Loop(step, batcher.size, group, placement),
+            batcher,
+            lambda data: evaluation.evaluate(
+                lambda batch: run(current().variables, batch), batcher, data
+            ),
+            accuracy is not None,
+        )

@@ -1,0 +1,115 @@
+"""Epochs: shuffling, the history, validation, callbacks and the progress bar."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from rich import progress as rich
+from rich.console import Console
+
+from msjax.errors import ArgumentError, DataError, DivergenceError
+from msjax.train.batches import Batcher
+from msjax.train.callbacks import Callback, Checkpoint
+from msjax.train.loop import Loop
+
+if TYPE_CHECKING:
+    from msjax.train.model import Model
+
+History = dict[str, list[float]]
+
+
+class Trainer(NamedTuple):
+    """One way to train a model: by its own nodes, or by a loss and an optimizer from outside."""
+
+    loop: Loop
+    batcher: Batcher
+    evaluate: Callable[[Any], dict[str, float]]
+    classifies: bool
+
+
+def fit(
+    model: "Model",
+    trainer: Trainer,
+    data: Any,
+    epochs: int,
+    *,
+    validation: Any = None,
+    shuffle: bool = True,
+    callbacks: Sequence[Callback] = (),
+    progress: bool | None = None,
+) -> History:
+    if not isinstance(epochs, int | np.integer) or epochs < 0:
+        raise ArgumentError(f"epochs must be a whole number, got {epochs!r}")
+    if epochs > 1 and (isinstance(data, Iterator) or isinstance(validation, Iterator)):
+        raise DataError("an iterator lasts for one epoch; pass an iterable that can start again")
+    batcher = trainer.batcher
+    if validation is not None and not batcher.is_stream(validation):
+        batcher.samples(validation)  # refuse it now, and not after an epoch
+    total = None if batcher.is_stream(data) else len(batcher.samples(data)[0])
+    console = Console(stderr=True)
+    shown = console.is_terminal or console.is_jupyter if progress is None else progress
+    history: History = {}
+    for _ in range(epochs):
+        columns = (
+            rich.TextColumn(f"epoch {model.epoch + 1}"),
+            rich.BarColumn(),
+            rich.TimeRemainingColumn(),
+            rich.TextColumn("{task.description}"),
+        )
+        with rich.Progress(
+            *columns,
+            console=console,
+            transient=True,
+            disable=not (shown and (console.is_terminal or console.is_jupyter)),
+        ) as bar:
+            logs = _epoch(model, trainer, data, shuffle, bar, bar.add_task("", total=total))
+        model.epoch += 1
+        if validation is not None:
+            logs |= {f"val_{name}": value for name, value in trainer.evaluate(validation).items()}
+        for name, value in logs.items():
+            history.setdefault(name, []).append(value)
+        if shown:
+            console.print(
+                f"epoch {model.epoch}",
+                *(f"{n} {v:.4f}" for n, v in logs.items()),
+                sep="  ",
+                soft_wrap=True,
+            )
+        ordered = sorted(callbacks, key=lambda callback: isinstance(callback, Checkpoint))
+        stops = [callback(model, logs) for callback in ordered]
+        if any(stops):
+            break
+    return history
+
+
+def _epoch(
+    model: "Model",
+    trainer: Trainer,
+    data: Any,
+    shuffle: bool,
+    bar: rich.Progress,
+    task: rich.TaskID,
+) -> dict[str, float]:
+    rng = np.random.default_rng([model.seed, model.epoch]) if shuffle else None
+    chunks = trainer.batcher.chunks(data, rng, trainer.loop.group)
+    loss = right = 0.0
+    steps = samples = 0
+    for done in trainer.loop.run(
+        model.state, chunks, lambda a: model.placement.split(a, trainer.batcher.axes, 1)
+    ):
+        model.state = done.state
+        loss, steps = loss + done.losses.sum(dtype=float), steps + len(done.losses)
+        right, samples = right + done.accuracies.sum(dtype=float), samples + len(done.accuracies)
+        if done.diverged:
+            raise DivergenceError(
+                "the loss or a weight is not finite at step "
+                f"{steps + 1} of epoch {model.epoch + 1}; "
+                "the model has the weights from before it. Check "
+                "the data, or lower the learning rate"
+            )
+        bar.update(task, completed=samples, description=f"loss {loss / steps:.4f}")
+    if not steps:
+        raise DataError("there are no samples to train on")
+    return {"loss": float(loss / steps)} | (
+        {"accuracy": float(right / samples)} if trainer.classifies else {}
+    )

@@ -1,0 +1,147 @@
+import gzip
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import msjax
+from msjax import MsjaxError
+from msjax.schema import TensorSpec
+from msjax.train.files import read_arrays
+from tests.helpers import Builder, assert_close, model_path, python
+
+LENET = model_path("lenet_momentum")
+IMAGES = np.random.default_rng(0).integers(256, size=(20, 24, 16), dtype=np.uint8)
+LABELS = np.arange(20, dtype=np.uint8) % 10
+PREPARE = "--scale", "1/255", "--pad", "2"
+
+
+def idx(array):
+    return bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.tobytes()
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    for part in "train", "t10k":
+        (tmp_path / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx(IMAGES)))
+        (tmp_path / f"{part}-labels.idx1-ubyte").write_bytes(idx(LABELS))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path
+
+
+def command(*arguments):
+    return python("-m", "msjax", *arguments)
+
+
+def test_train_interrupt_resume_evaluate_export_and_run(folder):
+    # A test runner in the background hands down an ignored SIGINT.
+    start = "from signal import *; signal(SIGINT, default_int_handler); import msjax.__main__"
+    train = [sys.executable, "-c", start, "train", LENET, ".", *PREPARE, "-o", "out.ms"]
+    with subprocess.Popen(
+        [*train, "--epochs", "1000000", "--learning-rate", "0.001"],
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        next(line for line in process.stderr if line.startswith("epoch 2"))
+        process.send_signal(signal.SIGINT)
+        process.communicate()
+    done = msjax.load("out.ms").epoch
+    assert (process.returncode, done >= 2) == (130, True)
+    assert os.listdir(folder / "cache" / "msjax")
+
+    resumed = command(
+        "train", "out.ms", ".", *PREPARE, "-o", "out.ms", "--force", "--validation", "."
+    )
+    assert f"epoch {done + 1}  loss" in resumed.stderr
+    assert command("export", "out.ms", "-o", "deploy.ms").returncode == 0
+    assert command("run", "deploy.ms", ".", *PREPARE, "-o", "logits.npy").returncode == 0
+    logits = msjax.load("out.ms").predict(np.pad(IMAGES / 255, ((0, 0), (2, 2), (2, 2)))[..., None])
+    assert_close(np.load("logits.npy"), logits)
+    measures = json.loads(command("eval", "out.ms", ".", *PREPARE, "--json").stdout)
+    assert measures["accuracy"] == pytest.approx(np.mean(logits.argmax(1) == LABELS))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("inspect", "absent.ms"), "absent.ms: No such file"),
+        (("export", LENET), "Missing option"),
+        (("export", LENET, "-o", LENET), "pass --force"),
+        (("eval", LENET, "."), "pass --scale 1/255"),
+        (
+            ("eval", LENET, ".", "--scale", "1"),
+            "takes shape [N, 28, 20, 1], got [20, 24, 16, 1]; pad",
+        ),
+    ],
+)
+def test_a_mistake_gives_one_line(folder, arguments, message):
+    result = command(*arguments)
+    (line,) = result.stderr.splitlines()
+    assert (result.returncode, message in line) == (2, True), line
+
+
+def test_inspect_needs_no_jax():
+    result = python("-X", "importtime", "-m", "msjax", "inspect", LENET, "--json")
+    found = json.loads(result.stdout)
+    assert "jaxlib" not in result.stderr
+    assert (found["kind"], found["optimizers"], found["unsupported"]) == (
+        "training",
+        {"ApplyMomentum": 7},
+        [],
+    )
+    assert found["learning_rate"] == pytest.approx(0.03)
+    assert {"name": "0.weight", "dtype": "float32", "shape": [4, 5, 5, 1]} in found["variables"]
+
+
+def test_text_from_a_file_stays_text(folder):
+    graph = Builder()
+    (folder / "odd.ms").write_bytes(
+        graph.bytes(graph.node("Mfcc", graph.input("[red]\x1b[2J\n", (2,))))
+    )
+    shown = command("inspect", "odd.ms").stdout
+    assert r"[red]\x1b[2J\n" in shown
+    assert "unsupported: Mfcc nodes (1)" in shown
+
+
+SPECS = TensorSpec((4, 24, 16), "float32", name="image"), TensorSpec((4,), "int32", name="class")
+
+
+def test_every_format_gives_the_same_arrays(folder):
+    np.savez("named.npz", **{"class": LABELS, "image": IMAGES})
+    np.savez_compressed("labels_first.npz", y=LABELS, x=IMAGES)
+    np.savez("keras.npz", x_test=IMAGES[:1], y_test=LABELS[:1], x_train=IMAGES, y_train=LABELS)
+    np.save("images.npy", IMAGES)
+    np.float32(IMAGES).tofile("input1.bin")
+    np.int32(LABELS).tofile("input2.bin")
+    for paths in (
+        ".",
+        "named.npz",
+        "labels_first.npz",
+        "keras.npz",
+        "input",
+        "images.npy input2.bin",
+    ):
+        assert_close(read_arrays(paths.split(), SPECS), (IMAGES, LABELS), 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("cut", idx(IMAGES)[:-1], "its header says"),
+        ("cut.gz", gzip.compress(idx(IMAGES))[:-30], "truncated"),
+        ("cut.npz", b"PK\3\4 and no more", "truncated"),
+        ("cut.npy", b"\x93NUMPY\1\0\xff", "EOF"),
+        ("odd.bin", bytes(10), "no whole number"),
+        ("table.csv", b"1,2,3\n", "expected a .npz"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_damaged_data_files(folder, name, content, message):
+    (folder / name).write_bytes(content)
+    with pytest.raises(MsjaxError, match=f"{name}: .*{message}"):
+        read_arrays([name], SPECS)

@@ -1,0 +1,250 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import msjax
+from msjax import MsjaxError, ops, schema
+from msjax.errors import DivergenceError
+from msjax.train import Checkpoint, EarlyStopping, StepDecay
+from tests.helpers import MODELS, Builder, assert_close, golden_batches, model_path, normal
+
+
+def load(name="mlp_bn1d", **options):
+    return msjax.load(model_path(name), **options)
+
+
+def samples(count, features=7):
+    x = normal(np.random.default_rng(0), count, features)
+    return x, x[:, :3].argmax(1)
+
+
+def same_variables(first, second, tolerance=1e-6):
+    assert_close(dict(first.variables), dict(second.variables), tolerance)
+
+
+def test_fit_is_train_step_with_the_short_batch_filled_up():
+    (x, labels), fitted, stepped = samples(23), load(), load()
+    history = fitted.fit((x, labels), shuffle=False)
+    losses = [stepped.train_step(x[i], labels[i]) for i in np.arange(30).reshape(3, 10) % 23]
+    same_variables(fitted, stepped)
+    assert history["loss"] == [pytest.approx(np.mean(losses))]
+
+
+def test_all_forms_of_data_train_alike(tmp_path):
+    x, labels = samples(25)
+    np.save(tmp_path / "x.npy", x)
+    want, model = load(), load()
+    want.fit((x, labels), shuffle=False)
+    start = dict(model.variables)
+    for data in (
+        (np.load(tmp_path / "x.npy", mmap_mode="r"), np.eye(3)[labels]),
+        {"inputs1": labels[:, None], "inputs0": np.asfortranarray(x, np.float64)},
+        [(x[i : i + 4], labels[i : i + 4]) for i in range(0, 25, 4)],
+        ({"inputs0": jnp.array(x[i]), "inputs1": labels[i]} for i in np.split(np.arange(25), [13])),
+    ):
+        model.variables.update(start)
+        model.fit(data, shuffle=False)
+        same_variables(model, want)
+
+
+def test_fit_learns_and_reports():
+    data, model = samples(400), load()
+    model.learning_rate = 0.01
+    history = model.fit(data, 8, validation=samples(33))
+    assert list(history) == ["loss", "accuracy", "val_loss", "val_accuracy"]
+    assert history["accuracy"][0] < history["accuracy"][-1] > 0.8
+
+
+@pytest.mark.parametrize("count", [1, 10, 23])
+def test_predict_and_evaluate_count_each_sample_once(count):
+    (x, labels), model = samples(count), load()
+    logits = model.predict(x)
+    assert_close(logits, np.concatenate([model.predict(np.tile(row, (10, 1)))[:1] for row in x]))
+    want = (
+        ops.sparse_softmax_cross_entropy(logits, labels).mean(),
+        np.mean(logits.argmax(1) == labels),
+    )
+    assert_close(list(model.evaluate((x, labels)).values()), want)
+    assert model.predict(x[:0]).shape == (0, 3)
+
+
+@pytest.mark.parametrize("batch_axis", [None, 1])
+def test_a_time_major_input(rng, batch_axis):
+    model, x = load("lstm_raw_bidir", batch_axis=batch_axis), normal(rng, 5, 7, 3)
+    assert_close(model.predict(x)[4:], model.predict(x[:, 4:]))
+    assert len(model.fit((x, normal(rng, 7, 2)), 2)["loss"]) == 2
+
+
+def test_a_graph_that_mixes_its_samples_takes_only_its_own_shape():
+    graph = Builder()
+    model = msjax.load(graph.bytes(graph.node("Softmax", graph.input("x", (4,)), axis=[0])))
+    with pytest.raises(MsjaxError, match="keeps the samples apart"):
+        model.predict(np.ones(6))
+
+
+@pytest.mark.parametrize(
+    ("shape", "labels", "message"),
+    [
+        (
+            (3, 28, 20, 1),
+            [0] * 3,
+            r"takes shape \[8, 28, 20, 1\], got \[3, 28, 20, 1\]; .* batch size",
+        ),
+        ((8, 1, 28, 20), [0] * 8, "channels-first"),
+        ((8, 28, 20), [0] * 8, "add the channel axis"),
+        ((8, 28, 20, 1), [10] * 8, "the label 10; the classes are 0 to 9"),
+    ],
+)
+def test_a_wrong_batch_is_refused_with_the_fix(shape, labels, message):
+    with pytest.raises(MsjaxError, match=message):
+        load("lenet_momentum").train_step(np.zeros(shape), labels)
+
+
+def test_wrong_data_is_refused():
+    x, labels = samples(20)
+    for data, message in (
+        ((x, labels[1:]), "differ in their number"),
+        ((x[:0], labels[:0]), "no samples"),
+        (iter([]), "one epoch"),
+    ):
+        with pytest.raises(MsjaxError, match=message):
+            load().fit(data, 2)
+
+
+def test_variables_outlive_steps_and_can_be_set():
+    model, batch = load(), golden_batches("mlp_bn1d")[0]
+    before = model.variables["0.weight"]
+    model.train_step(*batch)
+    assert_close(before, load().variables["0.weight"], 0)
+    model.variables["0.weight"], model.learning_rate = before, 0
+    model.train_step(*batch)
+    assert_close(model.variables["0.weight"], before, 0)
+    with pytest.raises(MsjaxError, match=r"did you mean '0\.weight'"):
+        model.variables["0.wieght"]
+    with pytest.raises(MsjaxError, match="has shape"):
+        model.variables["0.weight"] = before.T
+
+
+def test_schedules():
+    model = load()
+    model.learning_rate = 0.5
+    model.fit(samples(10), 5, callbacks=[StepDecay(0.5, epochs=2)])
+    assert model.learning_rate == 0.125
+    model.fit(samples(30), schedule=optax.linear_schedule(0, 1, 100))
+    assert model.learning_rate == pytest.approx(0.07)
+
+
+def test_early_stopping_goes_back_to_the_checkpoint(tmp_path):
+    (x, labels), model = samples(200), load()
+    callbacks = [Checkpoint(tmp_path / "best.ms", "val_loss"), EarlyStopping(patience=2)]
+    history = model.fit((x, labels), 20, validation=(x, (labels + 1) % 3), callbacks=callbacks)
+    assert len(history["loss"]) == np.argmin(history["val_loss"]) + 3
+    same_variables(model, msjax.load(tmp_path / "best.ms"), 0)
+
+
+@pytest.mark.parametrize("name", ["mlp_dropout", "transformer_adam"])
+def test_a_saved_file_resumes_exactly(tmp_path, name):
+    data = tuple(map(np.concatenate, zip(*golden_batches(name), strict=True)))
+    model, decay = load(name, seed=5), StepDecay(0.5)
+    model.fit(data, callbacks=[Checkpoint(tmp_path / "half.ms"), decay])
+    resumed = msjax.load(tmp_path / "half.ms")
+    assert resumed.fit(data, callbacks=[decay]) == model.fit(data, callbacks=[decay])
+    same_variables(resumed, model, 0)
+
+
+def test_an_untrained_model_saves_what_it_loaded(tmp_path):
+    load().save(tmp_path / "same.ms")
+    assert schema.read(tmp_path / "same.ms") == schema.read(model_path("mlp_bn1d"))
+
+
+def test_divergence_keeps_the_last_good_weights():
+    (x, labels), model, want = samples(50), load(), load()
+    x[33] = np.nan
+    with pytest.raises(DivergenceError, match="step 4 of epoch 1"):
+        model.fit((x, labels), shuffle=False)
+    want.fit((x[:30], labels[:30]), shuffle=False)
+    same_variables(model, want)
+
+
+def test_gradients_and_virtual_batches():
+    (first, second, _), name = golden_batches("wired_leaky_softplus"), "wired_leaky_softplus"
+    stepped, applied = load(name), load(name)
+    stepped.train_step(*first)
+    applied.apply_gradients(applied.gradients(*first))
+    same_variables(applied, stepped)
+
+    both = applied.gradients(*first), applied.gradients(*second)
+    applied.apply_gradients(jax.tree.map(lambda a, b: (a + b) / 2, *both))
+    stepped.fit([first, second], virtual_batch=2)
+    same_variables(applied, stepped)
+
+
+def test_freezing():
+    model, start = load(), load().variables
+    model.freeze("0.weight", "1.*")
+    model.fit(samples(20))
+    changed = {name for name in start if (model.variables[name] != start[name]).any()}
+    assert changed == {"3.weight", "3.bias", "moments.3.weight", "moments.3.bias"}
+
+
+def test_bfloat16_compute_keeps_float32_weights():
+    batch = golden_batches("lenet_momentum")[0]
+    narrow, exact = load("lenet_momentum", compute_dtype="bfloat16"), load("lenet_momentum")
+    assert 1e-6 < abs(narrow.train_step(*batch) - exact.train_step(*batch)).item() < 5e-2
+    assert narrow.variables["0.weight"].dtype == "float32"
+
+
+@pytest.mark.parametrize("size", [1e-8, 1e4], ids=["underflow", "overflow"])
+def test_a_float16_gradient_is_scaled_into_range(size):
+    graph = Builder()
+    x, target, w = graph.input("x", (2,)), graph.input("t", (2,)), graph.constant([0.0, 0.0], "w")
+    error = graph.node("SubFusion", graph.node("MulFusion", x, w), target)
+    half = graph.node("Cast", error, graph.constant([42]))
+    gradient = graph.node("Cast", graph.node("AddFusion", half, half), graph.constant([43]))
+    graph.node(
+        "ApplyMomentum",
+        w,
+        graph.constant([0.0, 0.0], "m"),
+        graph.constant(1.0, "rate"),
+        gradient,
+        graph.constant(0.0),
+    )
+    model = msjax.load(graph.bytes(graph.node("Square", error)))
+    model.train_step([1, 1], [size, size])
+    assert_close(model.variables["w"] / size, np.array([2, 2]), 2e-2)
+
+
+@pytest.mark.parametrize("name", ["lenet_momentum", "text_lstm"])
+def test_fine_tuning_an_inference_file_follows_the_training_file(tmp_path, name):
+    x, hot = map(np.concatenate, zip(*golden_batches(name), strict=True))
+    data, tuned, trained = (x, hot.argmax(1)), msjax.load(MODELS / name / "infer.ms"), load(name)
+    options = {
+        "loss": ops.sparse_softmax_cross_entropy,
+        "optimizer": optax.sgd(0.03, 0.9),
+        "shuffle": False,
+    }
+    history = tuned.fine_tune(data, 6, validation=data, **options)
+    assert history["loss"][-1] < history["loss"][0]
+    tuned.save(tmp_path / "tuned.ms")
+    assert msjax.load(tmp_path / "tuned.ms").evaluate(data) == {
+        "accuracy": history["val_accuracy"][-1]
+    }
+    if name == "lenet_momentum":
+        assert_close(history["loss"], trained.fit(data, 6, shuffle=False)["loss"], 1e-4)
+
+
+def test_a_head_trains_on_a_frozen_backbone(tmp_path, rng):
+    graph = Builder()
+    weight = graph.constant(normal(rng, 4, 7), "0.weight")
+    backbone = graph.bytes(graph.node("MatMulFusion", graph.input("inputs0", (10, 4)), weight))
+    x, labels = samples(30, features=4)
+    model, head = load(backbone=backbone), load()
+    model.fit((x, labels))
+    features = msjax.load(backbone).predict(x)
+    head.fit((features, labels))
+    model.save(tmp_path / "both.ms", inference=True)
+    assert_close(msjax.load(tmp_path / "both.ms").predict(x), head.predict(features))
+    with pytest.raises(MsjaxError, match="cannot join"):
+        load("mlp_bce", backbone=backbone)
