@@ -1,6 +1,6 @@
 """Max and average pooling over NHWC arrays."""
 
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from msjax.errors import ArgumentError
 from msjax.ops._arguments import float_dtype, require_choice, require_rank, require_shape, widen
+from msjax.ops._fusion import apart
 from msjax.ops._op import kernel, op
 from msjax.ops._window import Axis, Padding, Size, Window, total
 
@@ -109,7 +110,7 @@ def _route(dy: Array, winners: Array, window: Window, algorithm: str | None) -> 
         def term(taps: np.ndarray, dy: Array, winners: Array) -> Array:
             return jnp.where(winners == taps.astype(winners.dtype), dy, 0)
 
-        return window.spread(term, wide, winners).astype(float_dtype(dy))
+        return apart(partial(window.spread, term), wide, winners).astype(float_dtype(dy))
 
     def scatter(dy: Array, rows: Array, columns: Array) -> Array:
         zeros = jnp.zeros_like(dy, shape=(*window.size, dy.shape[2]))

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from msjax.errors import ArgumentError
 from msjax.ops._arguments import cast, float_dtype, require_choice, widen
+from msjax.ops._fusion import apart
 from msjax.ops.conv import depthwise, products, xla
 from msjax.ops.conv.problem import Problem
 from msjax.ops.conv.winograd import Winograd
@@ -119,7 +120,9 @@ def _kernel(name: str, which: Pass, problem: Problem) -> Callable[[Array, Array]
     kernel = partial(getattr(ALGORITHMS[name], which), problem=problem)
     if (name, which) == ("xla", "grad_filter"):
         kernel = partial(kernel, canonical=True)
-    if name == "depthwise" or problem.groups == 1:
+    if name == "depthwise":
+        return partial(apart, kernel)
+    if problem.groups == 1:
         return kernel
 
     # In all three passes the last axis of both operands, and of the result, holds the groups.
