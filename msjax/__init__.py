@@ -10,12 +10,19 @@ from msjax.errors import MsjaxError
 
 if TYPE_CHECKING:
     from msjax.check import assert_gradient, check_gradient
+    from msjax.extend import register_primitive
     from msjax.train import Model, load
 
-__all__ = ["Model", "MsjaxError", "assert_gradient", "check_gradient", "load"]
+__all__ = ["Model", "MsjaxError", "assert_gradient", "check_gradient", "load", "register_primitive"]
 
-_HOMES = {"Model": "train", "load": "train", "assert_gradient": "check", "check_gradient": "check"}
-_PACKAGES = ("check", "graph", "ops", "populate", "schema", "train", "verify")
+_HOMES = {
+    "Model": "train",
+    "load": "train",
+    "assert_gradient": "check",
+    "check_gradient": "check",
+    "register_primitive": "extend",
+}
+_PACKAGES = ("check", "graph", "nnx", "ops", "optim", "populate", "schema", "train", "verify")
 
 
 def __getattr__(name: str) -> Any:
@@ -27,4 +34,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, *_PACKAGES})
+    return sorted({*__all__, *_PACKAGES} - {"nnx"})  # listing it would make `help` import Flax

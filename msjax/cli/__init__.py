@@ -1,6 +1,8 @@
 """The `msjax` command: arguments in, tables out. JAX loads only in the commands that need it."""
 
+import importlib
 import sys
+from typing import Annotated
 
 import typer
 
@@ -13,6 +15,21 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+@app.callback()
+def _options(
+    plugin: Annotated[
+        list[str] | None, typer.Option(help="A module to import first, which registers primitives.")
+    ] = None,
+) -> None:
+    for name in plugin or ():
+        try:
+            importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            raise typer.BadParameter(str(error), param_hint="--plugin") from None
+
+
 app.command()(verify.verify)
 app.command()(inspect.inspect)
 app.command()(models.train)

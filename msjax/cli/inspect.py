@@ -1,5 +1,6 @@
 """`msjax inspect`."""
 
+import sys
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,8 +17,11 @@ def inspect(
     from msjax.schema import read
     from msjax.schema.summary import summarise
 
-    # The registry itself would load JAX, so this is its list of names.
-    found = summarise(read(model), files(__package__).joinpath("supported.txt").read_text().split())
+    # Importing the registry would load JAX, so unless a plugin has, this file lists its names.
+    registry = getattr(sys.modules.get("msjax.populate"), "REGISTRY", None)
+    found = summarise(
+        read(model), registry or files(__package__).joinpath("supported.txt").read_text().split()
+    )
     if as_json:
         show_json(found)
         return

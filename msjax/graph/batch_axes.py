@@ -45,6 +45,8 @@ def find_batch_axes(
     given: Sequence[int | None],
 ) -> BatchAxes | None:
     """None if no axis keeps the samples apart. `given` has any axes that the user has set."""
+    if not specs or any(not spec.shape or min(spec.shape) < 1 for spec in specs):
+        return None
     rng = np.random.default_rng(0)
     variables = {name: enlivened(value, rng) for name, value in variables.items()}
     base, other = ([_sample(spec, rng, flip) for spec in specs] for flip in (False, True))

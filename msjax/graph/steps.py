@@ -26,7 +26,7 @@ class Step(NamedTuple):
 
     @property
     def kind(self) -> str:
-        return self.op.primitive.name
+        return self.op.primitive.kind
 
     @property
     def results(self) -> tuple[int, ...]:
@@ -48,7 +48,7 @@ def populate_nodes(file: MetaGraph) -> list[Step]:
             if node.primitive is None:
                 raise FormatError("it has no primitive")
             op = populate(_completed(node.primitive, [(file.tensors or ())[i] for i in inputs]))
-            with located(node.primitive.name):
+            with located(node.primitive.kind):
                 op.require_count(len(inputs))
         steps.append(Step(index, name, op, inputs, node.outputs or ()))
     return steps

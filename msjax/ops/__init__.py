@@ -59,6 +59,7 @@ from msjax.ops.arithmetic import (
 )
 from msjax.ops.bias import bias_add, bias_add_grad
 from msjax.ops.conv import conv2d, conv2d_grad_filter, conv2d_grad_input
+from msjax.ops.conv.general import conv_general_dilated
 from msjax.ops.conv.transpose import conv2d_transpose, conv2d_transpose_grad_filter
 from msjax.ops.loss import (
     binary_cross_entropy,
@@ -118,6 +119,7 @@ __all__ = [
     "conv2d_grad_input",
     "conv2d_transpose",
     "conv2d_transpose_grad_filter",
+    "conv_general_dilated",
     "div",
     "div_grad",
     "dropout",

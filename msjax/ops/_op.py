@@ -192,4 +192,6 @@ def _as_array(value: Any) -> Any:
 def _hashable(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         value = value.tolist()
+    if hasattr(value, "_make"):  # a named tuple, such as `lax.ConvDimensionNumbers`
+        return value._make(map(_hashable, value))
     return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value

@@ -37,7 +37,7 @@ class Op:
 
     def run(self, *inputs: Any, training: bool = True, key: Array | None = None) -> Result:
         """The outputs and the updates together. Dropout draws a fresh `key` if given none."""
-        with located(self.primitive.name):
+        with located(self.primitive.kind):
             self.require_count(len(inputs))
             mode: dict[str, Any] = {}
             if "training" in self.entry.parameters:
@@ -59,7 +59,7 @@ class Op:
 
     def infer(self, *specs: TensorSpec) -> tuple[TensorSpec, ...]:
         """The outputs' shapes and dtypes, with no data. Unknown sizes and ranks carry over."""
-        with located(self.primitive.name):
+        with located(self.primitive.kind):
             self.require_count(len(specs))
             ruled = self.entry.infer(*specs, **self.kwargs) if self.entry.infer else None
         return ruled or inference.infer(self, specs)
@@ -83,10 +83,10 @@ class Op:
 
 def populate(primitive: Primitive) -> Op:
     """Validate a primitive's attributes, and bind its kernel to them."""
-    if primitive.name not in REGISTRY:
-        raise UnsupportedError(f"{primitive.name} is not supported")
-    entry, attributes = REGISTRY[primitive.name], Attributes(primitive)
-    with located(primitive.name):
+    if primitive.kind not in REGISTRY:
+        raise UnsupportedError(f"{primitive.kind} is not supported")
+    entry, attributes = REGISTRY[primitive.kind], Attributes(primitive)
+    with located(primitive.kind):
         if entry.kwargs:
             kwargs = entry.kwargs(attributes)
         else:

@@ -27,15 +27,19 @@ class Attributes:
     """A primitive's attributes. It notes which ones are read, so that none is silently dropped."""
 
     def __init__(self, primitive: Primitive) -> None:
-        self._primitive = primitive
-        self.unread = set(primitive.explicit())
+        self._values, self.unread = primitive.attributes, set(primitive.explicit())
+        if primitive.name == "Custom":  # its attributes are named byte strings
+            self._values = {
+                each["name"]: bytes(each["data"] or b"") for each in primitive["attr"] or ()
+            }
+            self.unread = set(map(str, self._values))
 
     def __getitem__(self, name: str) -> Any:
         self.unread.discard(name)
-        return self._primitive[name]
+        return self._values.get(name)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._primitive.attributes
+        return name in self._values
 
     def refuse(self, name: str, reason: str) -> NoReturn:
         raise PrimitiveError(f"{name}={self[name]!r} {reason}")

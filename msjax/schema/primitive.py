@@ -44,6 +44,11 @@ class Primitive:
     def to_bytes(self) -> bytes:
         return encode("Primitive", self)
 
+    @property
+    def kind(self) -> str:
+        """The name, or for a `Custom` primitive its `type`."""
+        return (self.attributes["type"] or self.name) if self.name == "Custom" else self.name
+
     def replace(self, **attributes: Any) -> "Primitive":
         """A copy with some attributes changed."""
         return Primitive(self.name, **{**self.attributes, **attributes})

@@ -78,8 +78,6 @@ class Feed:
     def batch_axes(self) -> BatchAxes | None:
         """None where the graph mixes its samples, or has inputs of no fixed size."""
         specs = [each.spec for each in self.data]
-        if not specs or any(not spec.shape or min(spec.shape) < 1 for spec in specs):
-            return None
         given = [self._given.get(tensor) for tensor in self._roles.data]
         return find_batch_axes(self._predict, self._graph.initial_variables(), specs, given)
 

@@ -1,0 +1,133 @@
+"""A `.ms` file's forward part as an NNX module."""
+
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from msjax import schema
+from msjax.errors import DataError
+from msjax.graph import Graph, Program, export
+from msjax.graph.batch_axes import Axis, find_batch_axes
+from msjax.graph.roles import network_variables
+from msjax.graph.steps import needed_for
+from msjax.schema.file import Source
+
+
+def load(
+    source: Source, *, batch_axis: int | None = None, rngs: nnx.Rngs | None = None
+) -> "Imported":
+    """The network in a training or an inference file, in eval mode. `rngs` is for dropout."""
+    return Imported(Program(Graph(schema.read(source))), batch_axis, rngs or nnx.Rngs(0))
+
+
+class Imported(nnx.Module):
+    """Call it on the file's data inputs, with any number of samples.
+
+    `variables` has the weights as `nnx.Param` and the statistics as `nnx.BatchStat`, by the
+    file's names and in its layouts. The graph runs at its own batch size, mapped over the
+    samples, so in train mode batch norm takes its statistics over that many at a time.
+    """
+
+    def __init__(self, program: Program, batch_axis: int | None, rngs: nnx.Rngs) -> None:
+        graph, initial = program.graph, program.graph.initial_variables()
+        weights, statistics = network_variables(graph, program.roles)
+        kinds: dict[str, Any] = dict.fromkeys(weights, nnx.Param) | dict.fromkeys(
+            statistics, nnx.BatchStat
+        )
+        self.variables = nnx.Dict(
+            {name: kind(jnp.array(initial[name])) for name, kind in kinds.items()}
+        )
+        steps = needed_for(graph.steps, program.roles.predictions)
+        is_random = any(step.kind == "Dropout" or step.op.kwargs.get("dropout") for step in steps)
+        self.rngs = nnx.data(rngs["dropout"].fork() if is_random else None)
+        self.program, self.deterministic = program, True
+        self.learns_statistics = any(step.op.kwargs.get("batch_statistics") for step in steps)
+        specs = [graph.spec(tensor) for tensor in program.roles.data]
+        self.axes = find_batch_axes(
+            jax.jit(program.predict), initial, specs, [batch_axis] * len(specs)
+        )
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """For `nnx.view`."""
+        self.deterministic = self.deterministic if deterministic is None else deterministic
+
+    def __call__(self, *inputs: Array) -> Any:
+        specs = [self.program.graph.spec(tensor) for tensor in self.program.roles.data]
+        if len(inputs) != len(specs):
+            raise DataError(
+                f"expected the inputs {[spec.name for spec in specs]}, got {len(inputs)}"
+            )
+        data = [
+            jnp.asarray(x).astype(jax.dtypes.canonicalize_dtype(s.dtype))
+            for x, s in zip(inputs, specs, strict=True)
+        ]
+        variables = {name: variable[...] for name, variable in self.variables.items()}
+        key = (
+            None if self.deterministic else jax.random.key(0) if self.rngs is None else self.rngs()
+        )
+        if all(
+            spec.may_equal(schema.TensorSpec(x.shape)) for x, spec in zip(data, specs, strict=True)
+        ):
+            outputs, statistics = self.program.forward(variables, data, key)
+        else:
+            outputs, statistics = self._mapped(variables, data, specs, key)
+        for name, value in statistics.items():
+            self.variables[name][...] = jax.lax.stop_gradient(value)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _mapped(
+        self, variables: Any, data: list[Array], specs: Any, key: Array | None
+    ) -> tuple[list[Array], dict[str, Array]]:
+        found = self.axes
+        samples = sum(data[0].shape[found.data[0].position :][:1]) if found else 0
+        if (
+            found is None
+            or not samples
+            or any(
+                x.shape != (*s.shape[: a.position], samples * a.rows, *s.shape[a.position + 1 :])
+                for x, s, a in zip(data, specs, found.data, strict=True)
+            )
+        ):
+            raise DataError(
+                f"expected shapes like {[s.shape for s in specs]}, got {[x.shape for x in data]}"
+            )
+        groups = -(-samples // found.size)
+        if key is not None and self.learns_statistics and samples % found.size:
+            raise DataError(
+                f"batch norm trains on a multiple of {found.size} samples, got {samples}"
+            )
+
+        def grouped(x: Array, axis: Axis) -> Array:
+            rows = (
+                np.arange(groups * found.size * axis.rows).reshape(groups, -1)
+                % x.shape[axis.position]
+            )
+            return jnp.moveaxis(x.take(rows, axis.position), axis.position, 0)
+
+        def joined(y: Array, axis: Axis) -> Array:
+            rows = jnp.moveaxis(y, axis.position + 1, 1)
+            rows = rows.reshape(-1, *rows.shape[2:])[: samples * axis.rows]
+            return jnp.moveaxis(rows, 0, axis.position)
+
+        keys = None if key is None else jax.random.split(key, groups)
+        run = jax.vmap(self.program.forward, (None, 0, 0))
+        outputs, statistics = run(variables, list(map(grouped, data, found.data)), keys)
+        return list(map(joined, outputs, found.predictions)), {
+            n: v.mean(0) for n, v in statistics.items()
+        }
+
+    def save(self, path: str | os.PathLike[str], *, inference: bool = False) -> None:
+        """Write the file with the current variables, whole or for inference alone."""
+        graph = self.program.graph
+        values = graph.initial_variables() | {
+            n: np.asarray(v[...]) for n, v in self.variables.items()
+        }
+        if inference:
+            schema.write(export.inference_file(self.program, values), path)
+        else:
+            schema.write(export.training_file(graph, values, export.Progress.of(graph.file)), path)

@@ -1,0 +1,59 @@
+"""Flax's normalisation layers, with centred statistics and hand-written gradients."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from msjax import ops
+
+
+def _operands(layer: Any, x: Array) -> tuple[Array, Array, Array]:
+    """x in the dtype to compute in, the scale and the offset."""
+    scale, bias = (None if p is None else p[...] for p in (layer.scale, layer.bias))
+    x, scale, bias = layer.promote_dtype((x, scale, bias), dtype=layer.dtype)
+    ones = jnp.ones(x.shape[-1], x.dtype)
+    return x, ones if scale is None else scale, 0 * ones if bias is None else bias
+
+
+class BatchNorm(nnx.BatchNorm):
+    """`nnx.BatchNorm`, with its arguments and state. A large mean does not cancel its variance."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options.setdefault("use_fast_variance", False)
+        super().__init__(*args, **options)
+
+    def __call__(
+        self, x: Array, use_running_average: bool | None = None, *, mask: Array | None = None
+    ) -> Array:
+        frozen = self.use_running_average if use_running_average is None else use_running_average
+        if (
+            frozen is not False
+            or mask is not None
+            or self.axis_name
+            or self.axis != -1
+            or x.ndim < 2
+        ):
+            return super().__call__(x, use_running_average, mask=mask)
+        y, *moments = ops.batch_norm(*_operands(self, x), epsilon=self.epsilon)
+        for moving, new in zip((self.mean, self.var), lax.stop_gradient(moments), strict=True):
+            moving[...] = self.momentum * moving[...] + (1 - self.momentum) * new
+        return y
+
+
+class LayerNorm(nnx.LayerNorm):
+    """`nnx.LayerNorm`, with its arguments and state. A large mean does not cancel its variance."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options.setdefault("use_fast_variance", False)
+        super().__init__(*args, **options)
+
+    def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
+        if (
+            mask is not None
+            or self.axis_name
+            or (self.reduction_axes, self.feature_axes) != (-1, -1)
+        ):
+            return super().__call__(x, mask=mask)
+        return ops.layer_norm(*_operands(self, x), epsilon=self.epsilon)[0]

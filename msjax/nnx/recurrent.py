@@ -1,0 +1,158 @@
+"""An LSTM layer with everything in one call."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array, lax
+
+from msjax import ops
+from msjax.errors import ArgumentError
+
+_TORCH_NAMES = {
+    "w_ih": "weight_ih",
+    "w_hh": "weight_hh",
+    "b_ih": "bias_ih",
+    "b_hh": "bias_hh",
+    "w_hr": "weight_hr",
+}
+
+
+def _torch_name(field: str, layer: int, direction: int) -> str:
+    return f"{_TORCH_NAMES[field]}_l{layer}{'_reverse' * direction}"
+
+
+class LSTM(nnx.Module):
+    """L layers in D directions, with PyTorch's parameter names, shapes and initial values.
+
+    `layer(x)` takes `[..., T, in_features]`, or `[T, ..., in_features]` if `time_major`, and
+    returns `(y, (h, c))`. y is laid out like x with `D * R` features, where R is `proj_size` or
+    else `hidden_features`. h is `[L * D, ..., R]` and c is `[L * D, ..., hidden_features]`.
+    An initialiser gets `(key, shape, dtype)` with the shape in Flax's order, `[in, out]`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        *,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        use_bias: bool = True,
+        proj_size: int = 0,
+        dropout: float = 0.0,
+        zoneout_cell: float = 0.0,
+        zoneout_hidden: float = 0.0,
+        time_major: bool = False,
+        deterministic: bool = False,
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        precision: lax.PrecisionLike = None,
+        kernel_init: Any = None,
+        recurrent_kernel_init: Any = None,
+        bias_init: Any = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        if min(in_features, hidden_features, num_layers, proj_size + 1) < 1:
+            raise ArgumentError("the LSTM's sizes and its number of layers must be positive")
+        self.num_layers, self.directions, self.time_major = (
+            num_layers,
+            1 + bidirectional,
+            time_major,
+        )
+        self.dropout, self.zoneout_cell, self.zoneout_hidden = dropout, zoneout_cell, zoneout_hidden
+        self.deterministic, self.dtype, self.precision = deterministic, dtype, precision
+        self.rngs = nnx.data(rngs["dropout"].fork() if dropout else None)
+
+        def uniform(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+            return jax.random.uniform(key, shape, dtype, -1, 1) * hidden_features**-0.5
+
+        gates, output = 4 * hidden_features, proj_size or hidden_features
+        for layer, direction in np.ndindex(num_layers, self.directions):
+            features = self.directions * output if layer else in_features
+            parts: Any = {
+                "w_ih": (kernel_init, features, gates),
+                "w_hh": (recurrent_kernel_init, output, gates),
+            }
+            parts |= dict.fromkeys(("b_ih", "b_hh") * use_bias, (bias_init, gates))
+            parts |= {"w_hr": (kernel_init, hidden_features, output)} if proj_size else {}
+            for field, (init, *shape) in parts.items():
+                value = (init or uniform)(rngs.params(), tuple(shape), param_dtype).T
+                setattr(self, _torch_name(field, layer, direction), nnx.Param(value))
+
+    @classmethod
+    def from_torch(
+        cls, state_dict: Mapping[str, Any], time_major: bool = False, **options: Any
+    ) -> "LSTM":
+        """From the `state_dict` of a `torch.nn.LSTM`, as arrays or CPU tensors."""
+        arrays = {name: jnp.array(np.asarray(value)) for name, value in state_dict.items()}
+        if "weight_ih_l0" not in arrays:
+            raise ArgumentError(f"expected the keys of a torch.nn.LSTM, got {list(arrays)}")
+        gates, features = arrays["weight_ih_l0"].shape
+        directions = 1 + ("weight_ih_l0_reverse" in arrays)
+        options.setdefault("rngs", nnx.Rngs(0))
+        options.setdefault("param_dtype", arrays["weight_ih_l0"].dtype)
+        layer = cls(
+            features,
+            gates // 4,
+            num_layers=sum(name.startswith("weight_ih") for name in arrays) // directions,
+            bidirectional=directions == 2,
+            use_bias="bias_ih_l0" in arrays,
+            proj_size=len(arrays.get("weight_hr_l0", ())),
+            time_major=time_major,
+            **options,
+        )
+        expected = {name: array.shape for name, array in layer.to_torch().items()}
+        if expected != {name: array.shape for name, array in arrays.items()}:
+            raise ArgumentError(f"the state_dict must have exactly the shapes {expected}")
+        for name, array in arrays.items():
+            getattr(layer, name)[...] = array.astype(getattr(layer, name)[...].dtype)
+        return layer
+
+    def to_torch(self) -> dict[str, np.ndarray]:
+        """The `state_dict` of the same `torch.nn.LSTM`, as NumPy arrays."""
+        return {n: np.array(p[...]) for n, p in vars(self).items() if isinstance(p, nnx.Param)}
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """For `nnx.view`."""
+        self.deterministic = self.deterministic if deterministic is None else deterministic
+
+    def __call__(
+        self, x: Array, state: tuple[Array, Array] | None = None, *, lengths: Any = None
+    ) -> tuple[Array, tuple[Array, Array]]:
+        """`lengths` has the shape of the batch axes. Past a length, y is 0 and the state stays."""
+        x = x if self.time_major else jnp.moveaxis(x, -2, 0)
+        batch = x.shape[1:-1]
+
+        def merged(array: Array) -> Array:
+            return array.reshape(len(array), math.prod(batch), array.shape[-1])
+
+        def cell(layer: int, direction: int) -> ops.LSTMWeights:
+            found = (getattr(self, _torch_name(f, layer, direction), None) for f in _TORCH_NAMES)
+            return ops.LSTMWeights._make(None if p is None else p[...] for p in found)
+
+        weights = [
+            [cell(layer, d) for d in range(self.directions)] for layer in range(self.num_layers)
+        ]
+        operands = merged(x), weights, jax.tree.map(merged, state)
+        if self.dtype is not None:
+            operands = jax.tree.map(lambda array: array.astype(self.dtype), operands)
+        key = None if self.deterministic or self.rngs is None else self.rngs()
+        lengths = np.asarray(lengths) if isinstance(lengths, int | list | tuple) else lengths
+        outputs = ops.lstm(
+            *operands,
+            lengths=None if lengths is None else lengths.ravel(),
+            key=key,
+            dropout=0.0 if key is None else self.dropout,
+            zoneout_cell=self.zoneout_cell,
+            zoneout_hidden=self.zoneout_hidden,
+            precision=self.precision,
+        )
+        y, final = jax.tree.map(
+            lambda array: array.reshape(len(array), *batch, array.shape[-1]), outputs
+        )
+        return y if self.time_major else jnp.moveaxis(y, 0, -2), final

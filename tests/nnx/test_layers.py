@@ -1,0 +1,147 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import msjax
+from msjax import MsjaxError, ops
+from tests.helpers import MODELS, ROOT, assert_close, golden_batches, model_path, normal, python
+
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+layers = msjax.nnx
+
+
+@nnx.jit
+def output_and_gradients(model, x):
+    def loss(model):
+        y = jax.tree.leaves(model(x))[0]
+        return jnp.sin(y).sum(), y
+
+    return nnx.grad(loss, has_aux=True)(model)
+
+
+def test_accelerate_changes_the_kernels_and_nothing_else(rng):
+    def build():
+        rngs = nnx.Rngs(0)
+        return nnx.Sequential(
+            nnx.Conv(2, 4, (3, 3), padding="REFLECT", rngs=rngs),
+            nnx.Conv(4, 4, 3, 2, feature_group_count=4, rngs=rngs),
+        )
+
+    stock, fast, x = build(), layers.accelerate(build()), normal(rng, 2, 5, 6, 2)
+    assert jax.tree.structure(nnx.state(fast)) == jax.tree.structure(nnx.state(stock))
+    assert_close(output_and_gradients(fast, x), output_and_gradients(stock, x), 1e-4)
+    assert "conv2d" in str(jax.make_jaxpr(fast)(x))
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "options"),
+    [
+        ("Conv", (3, 4, (2, 3), 2), {}),
+        ("ConvTranspose", (3, 4, (3, 3), (2, 2)), {"padding": "VALID"}),
+        ("ConvTranspose", (3, 4, 3, 2), {"padding": "SAME", "use_bias": False}),
+        ("BatchNorm", (3,), {"momentum": 0.5}),
+        ("LayerNorm", (3,), {"use_bias": False}),
+    ],
+)
+def test_layers_agree_with_flax_on_two_batch_axes(rng, name, args, options):
+    ours, x = getattr(layers, name)(*args, **options, rngs=nnx.Rngs(0)), normal(rng, 2, 2, 5, 4, 3)
+    options = options | ({"transpose_kernel": True} if name == "ConvTranspose" else {})
+    stock = getattr(nnx, name)(*args, **options, rngs=nnx.Rngs(1))
+    nnx.update(stock, nnx.state(ours))
+    got, want = ((output_and_gradients(m, x), nnx.state(m)) for m in (ours, stock))
+    assert_close(got, want, 1e-4)
+    ours.eval(), stock.eval()
+    assert_close(ours(x), stock(x), 1e-4)
+
+
+def test_groups_output_padding_and_dtypes():
+    layer = layers.ConvTranspose(
+        4,
+        6,
+        (3, 3),
+        2,
+        padding=1,
+        output_padding=1,
+        feature_group_count=2,
+        dtype="bfloat16",
+        rngs=nnx.Rngs(0),
+    )
+    y = layer(jnp.ones((5, 5, 4)))
+    assert (y.shape, y.dtype, layer.kernel[...].dtype) == ((10, 10, 6), "bfloat16", "float32")
+
+
+def test_pools():
+    x = np.float32([3, 6, 9, 12])[:, None]
+    assert layers.MaxPool(3, ceil_mode=True)(x).tolist() == [[9], [12]]
+    assert_close(
+        layers.AvgPool(3, 2, 1, ceil_mode=True, count_include_pad=True)(x),
+        np.array([[3], [9], [6]]),
+    )
+    assert layers.AvgPool((2, 2))(jnp.ones((2, 3, 4, 6, 1))).shape == (2, 3, 2, 3, 1)
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_lstm_to_and_from_torch(torch, rng):
+    module = torch.nn.LSTM(
+        3, 5, 2, batch_first=True, bidirectional=True, proj_size=4
+    ).requires_grad_(False)
+    layer, x = layers.LSTM.from_torch(module.state_dict()), normal(rng, 2, 6, 3)
+    assert_close(layer(x), jax.tree.map(np.asarray, module(torch.tensor(x))))
+    assert_close(layer.to_torch(), {n: t.numpy() for n, t in module.state_dict().items()}, 0)
+    with pytest.raises(MsjaxError, match="exactly the shapes"):
+        layers.LSTM.from_torch(dict(module.state_dict(), extra=x))
+
+
+def test_lstm_follows_the_conventions(rng, tmp_path):
+    def build(seed):
+        return layers.LSTM(3, 4, num_layers=2, dropout=0.5, rngs=nnx.Rngs(seed))
+
+    layer, x, lengths = build(0), normal(rng, 2, 3, 6, 3), np.array([[6, 2, 0], [1, 3, 5]])
+    assert (output_and_gradients(layer, x)[1] != output_and_gradients(layer, x)[1]).any()
+    layer.eval()
+    y, (h, _) = layer(x, lengths=lengths)
+    assert (y.shape, h.shape) == ((2, 3, 6, 4), (2, 2, 3, 4))
+    assert_close(
+        nnx.vmap(lambda m, x, n: m(x, lengths=n)[0], in_axes=(None, 0, 0))(layer, x, lengths), y
+    )
+
+    orbax, other = pytest.importorskip("orbax.checkpoint"), build(1)
+    with orbax.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", nnx.state(layer, nnx.Param))
+        checkpointer.wait_until_finished()
+        nnx.update(other, checkpointer.restore(tmp_path / "saved", nnx.state(other, nnx.Param)))
+    other.eval()
+    assert_close(other(x, lengths=lengths)[0], y, 0)
+
+
+@pytest.mark.parametrize(
+    ("path", "axis"), [(MODELS / "resnet_bn" / "infer.ms", 0), (model_path("lstm_raw_bidir"), 1)]
+)
+def test_an_imported_file_takes_any_number_of_samples(rng, path, axis):
+    model = msjax.load(path)
+    x = normal(rng, *model.inputs[0].shape)
+    x = np.concatenate([x, x + 1], axis).take(range(5), axis)
+    assert_close(nnx.jit(lambda module: module(x))(layers.load(path)), model.predict(x))
+
+
+def test_an_imported_file_trains_as_its_own_nodes_do(tmp_path):
+    path, (x, targets) = model_path("mlp_bn1d"), golden_batches("mlp_bn1d")[0]
+    module, model = layers.load(path), msjax.load(path)
+    assert isinstance(module.variables["1.moving_mean"], nnx.BatchStat)
+    module.train()
+    gradients = nnx.grad(lambda m: ops.softmax_cross_entropy(m(x), targets).mean())(module)
+    assert_close(gradients, model.gradients(x, targets))
+    model.train_step(x, targets)
+    module.save(tmp_path / "saved.ms")
+    name = "1.moving_variance"
+    assert_close(msjax.load(tmp_path / "saved.ms").variables[name], model.variables[name])
+
+
+@pytest.mark.parametrize("name", ["flax_models", "flax_linen", "flax_fine_tune"])
+def test_examples(name):
+    result = python(ROOT / "examples" / f"{name}.py")
+    assert min(map(int, re.findall(r"(\d+)%", result.stdout)), default=0) >= 90, result.stderr
+    assert result.returncode == 0, result.stderr
