@@ -152,8 +152,14 @@ def verify_model(source: Source, batch: Sequence[Any] | None = None, *, seed: in
     verdict = Verdict.worst(*(parameter.verdict for parameter in parameters))
     fault: tuple[str | None, str | None] = None, None
     if verdict is Verdict.FAIL:
-        passed = [parameter.verdict.ok for parameter in parameters]
-        fault = first_fault(replay, weights, dict(zip(tensors, passed, strict=True)), scale)
+        # A gradient that is always zero, like that of a bias before batch norm, clears no node.
+        telling = zip(tensors, parameters, truths, strict=True)
+        passed = {
+            t: p.verdict.ok
+            for t, p, truth in telling
+            if not p.verdict.ok or np.abs(truth).max() > floor
+        }
+        fault = first_fault(replay, weights, passed, scale)
     return Audit(verdict, tuple(parameters), scale, *fault, lite_differences(replay))
 
 

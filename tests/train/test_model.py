@@ -54,7 +54,8 @@ def test_fit_learns_and_reports():
     model.learning_rate = 0.01
     history = model.fit(data, 8, validation=samples(33))
     assert list(history) == ["loss", "accuracy", "val_loss", "val_accuracy"]
-    assert history["accuracy"][0] < history["accuracy"][-1] > 0.8
+    assert history["accuracy"][0] < history["accuracy"][-1]
+    assert model.evaluate(data)["accuracy"] > 0.8
 
 
 @pytest.mark.parametrize("count", [1, 10, 23])
