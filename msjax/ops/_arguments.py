@@ -49,14 +49,14 @@ def widened(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def require_shape(name: str, array: Array, shape: Sequence[int]) -> None:
-    if tuple(array.shape) != tuple(shape):
-        raise ArgumentError(f"{name} must have shape {tuple(shape)}, got {tuple(array.shape)}")
+    if np.shape(array) != tuple(shape):
+        raise ArgumentError(f"{name} must have shape {tuple(shape)}, got {np.shape(array)}")
 
 
 def require_same_shape(**arrays: Array) -> None:
     first, *others = arrays
     for name in others:
-        require_shape(f"{name}, like {first},", arrays[name], arrays[first].shape)
+        require_shape(f"{name}, like {first},", arrays[name], np.shape(arrays[first]))
 
 
 def require_rank(name: str, shape: Sequence[int], axes: str) -> None:

@@ -184,7 +184,8 @@ def _pick(gradients: tuple[Any, ...], arguments: list[Any], wanted: list[int]) -
 
 def _as_array(value: Any) -> Any:
     """Read a list of numbers as one array, not as a pytree of scalars."""
-    if isinstance(value, list) and all(np.isscalar(leaf) for leaf in jax.tree.leaves(value)):
+    leaves = jax.tree.leaves(value) if type(value) in (list, tuple) else []
+    if leaves and all(map(np.isscalar, leaves)):
         return np.asarray(value)
     return value
 

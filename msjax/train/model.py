@@ -312,11 +312,10 @@ class Model:
             each.batch(v)
             for each, v in zip(inputs, arrange(inputs, positional, named), strict=True)
         ]
-        return (
-            batch
-            if self.placement.mesh is None
-            else self.placement.split(batch, self._feed.batcher.axes)
-        )
+        if self.placement.mesh is not None:
+            return self.placement.split(batch, self._feed.batcher.axes)
+        # The step runs in the background, while the caller may already refill its buffers.
+        return [array.copy() if isinstance(array, np.ndarray) else array for array in batch]
 
 
 def _measures(

@@ -168,6 +168,16 @@ case(
     zoneout_hidden=0.5,
     **sizes,
 )
+case(
+    "LSTM",
+    x,
+    floats(2, 20, 4),
+    floats(2, 20, 5),
+    floats(2, 40),
+    *state,
+    outputs=3,
+    **sizes | {"has_bias": False},
+)
 for biases in 1, 2:
     case("LSTM", x, *state, floats(40 * (9 + biases), 1, 1) / 3, outputs=3, **sizes)
 
