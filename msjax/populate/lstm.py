@@ -94,11 +94,13 @@ def _inference_form(
     projection: Array | None = None,
     *,
     directions: int,
-    has_bias: bool,
     layers: int,
     **kwargs: Any,
 ) -> tuple[Array, ...]:
-    """The six-input form, from ONNX and others. Its gate order is i, o, f, g."""
+    """The six-input form, from ONNX and others. Its gate order is i, o, f, g.
+
+    As in Lite the bias always counts: converters do not set `has_bias` for this form.
+    """
     if layers != 1 or len(w) != directions:
         raise ArgumentError(f"w {w.shape} must be one layer in {directions} directions")
 
@@ -107,7 +109,7 @@ def _inference_form(
         return jnp.concatenate([i, f, g, o])
 
     def cell(direction: int) -> ops.LSTMWeights:
-        biases = jnp.split(bias.reshape(directions, -1)[direction], 2) if has_bias else []
+        biases = jnp.split(bias.reshape(directions, -1)[direction], 2)
         weights = ops.LSTMWeights(*map(reordered, (w[direction], u[direction], *biases)))
         return weights._replace(w_hr=None if projection is None else projection[direction])
 
