@@ -7,7 +7,7 @@ import numpy as np
 from msjax.check.kinks import Neighbourhood
 from msjax.check.oracle import Oracle
 from msjax.check.problem import Arrays
-from msjax.check.tolerance import NUDGE, Precision, tolerances
+from msjax.check.tolerance import NUDGE, Precision, tolerances, without_cover
 
 
 @dataclass
@@ -40,9 +40,10 @@ def compare(
         for g, w in zip(got, want, strict=True)
     ]
     for bounds in tolerances(oracle, arrays, cotangents, want, precision, rng):
-        differs = [~(abs(g - w) <= b) for g, w, b in zip(got, want, bounds, strict=True)]
-        if not _any(differs):
+        if not _any(_beyond(got, want, bounds)):
             break
+    bounds = without_cover(oracle, arrays, cotangents, got, want, bounds, precision)
+    differs = _beyond(got, want, bounds)
 
     # Autodiff can be wrong at single points, so agreeing with it there is not enough.
     near = Neighbourhood(oracle, arrays, cotangents, bounds, NUDGE)
@@ -80,6 +81,10 @@ def compare(
     alternative = [d & ~w for d, w in zip(differs, wrong, strict=True)]
     wrong = [w & ~u for w, u in zip(wrong, undefined, strict=True)]
     return Comparison(cotangents, got, limits, bounds, wrong, alternative, undefined, overcounted)
+
+
+def _beyond(got: Arrays, want: Arrays, bounds: Arrays) -> Arrays:
+    return [~(abs(g - w) <= b) for g, w, b in zip(got, want, bounds, strict=True)]
 
 
 def _any(masks: Arrays) -> bool:

@@ -98,8 +98,9 @@ def _rewritten(name: str, value: Any, wide: bool) -> Any:
         ]
         traced = jax.make_jaxpr(partial(evaluate, value, wide=wide))(types)
         return traced if isinstance(value, ClosedJaxpr) else traced.jaxpr
-    if name == "branches":
-        return tuple(_rewritten(name, branch, wide) for branch in value)
+    if isinstance(value, tuple) and any(isinstance(each, ClosedJaxpr | Jaxpr) for each in value):
+        parts = [_rewritten(name, each, wide) for each in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
     if wide and name == "precision":
         return None  # a float64 product on a CPU is exact enough, and takes no other algorithm
     return _wide_dtype(value) if wide and isinstance(value, np.dtype) else value

@@ -138,3 +138,39 @@ def _root_mean_square(samples: list[Arrays]) -> Arrays:
         np.sqrt(sum(magnitude(sample) ** 2 for sample in leaf) / len(leaf))
         for leaf in zip(*samples, strict=True)
     ]
+
+
+def without_cover(
+    oracle: Oracle,
+    arrays: Arrays,
+    cotangents: Arrays,
+    got: Arrays,
+    want: Arrays,
+    bounds: Arrays,
+    precision: Precision,
+) -> Arrays:
+    """Tighten the bounds of tiny elements that are all off by one factor, which rounding is not.
+
+    They would hide under the allowance for their larger neighbours' rounding.
+    """
+    tightened = list(bounds)
+    for leaf, (g, w) in enumerate(zip(got, want, strict=True)):
+        own = precision.of_terms * abs(w) + precision.tiny
+        hidden = (
+            (abs(g - w) > 8 * own)
+            & (abs(w) < precision.epsilon**0.5 * typical(magnitude(w)))
+            & (abs(w) > own)
+        )
+        if hidden.sum() < _SAMPLES:
+            continue
+        ratio = np.median(g[hidden] / w[hidden])
+        alike = hidden & (abs(g - ratio * w) <= own * max(abs(ratio), 1))
+        if alike.sum() < max(_SAMPLES, hidden.sum() / 2):
+            continue
+        # Saturation and cancellation also make tiny values, and those may rightly be far off.
+        nearer = oracle.gradient([a / 64 for a in arrays], cotangents)[leaf]
+        tripled = oracle.gradient(arrays, [3 * c for c in cotangents])[leaf]
+        alike &= (abs(nearer) <= 64 * abs(w)) & (abs(tripled - 3 * w) <= 1e-9 * abs(w))
+        if alike.sum() >= max(_SAMPLES, hidden.sum() / 2):
+            tightened[leaf] = np.where(alike, own, bounds[leaf])
+    return tightened

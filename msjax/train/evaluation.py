@@ -46,7 +46,7 @@ def evaluate(run: Callable[..., dict[str, Any]], batcher: Batcher, data: Any) ->
     if not weighted:
         raise DataError("there are no samples to evaluate")
     total = sum(weight for weight, _ in weighted)
-    return {
+    means = {
         name: float(
             sum(
                 weight * np.asarray(measures[name], np.float64).mean()
@@ -56,6 +56,7 @@ def evaluate(run: Callable[..., dict[str, Any]], batcher: Batcher, data: Any) ->
         )
         for name in sorted(weighted[0][1], reverse=True)
     }
+    return {name: mean for name, mean in means.items() if name == "loss" or not np.isnan(mean)}
 
 
 def _filled(batcher: Batcher, batch: list[np.ndarray], count: int) -> list[np.ndarray]:

@@ -103,17 +103,17 @@ class Feed:
         if len(self._roles.targets) != 1 or len(self.predictions) != 1:
             return None
         position = self._graph.inputs.index(self._roles.targets[0])
-        target, shape = self.inputs[position], self.predictions[0].shape or ()
+        target, shape = self.inputs[position], self.predictions[0].shape or (1,)
         kinds = [step.kind for step in self._roles.loss_steps]
         threshold = next((_THRESHOLDS[kind] for kind in kinds if kind in _THRESHOLDS), None)
-        labelled = (
-            not _CLASS_STEPS.isdisjoint(kinds)
-            and target.classes == shape[-1]
-            and np.prod(target.forms()[1]) == np.prod(shape[:-1])
-        )
-        if not labelled and (threshold is None or target.shape != shape):
+        labelled = target.classes == shape[-1] and np.prod(target.forms()[1]) == np.prod(shape[:-1])
+        axis = self.required_axes.predictions[0]
+        if threshold is not None and target.shape == shape:
+            measure = Accuracy(axis, threshold)
+        elif labelled:
+            measure = Accuracy(axis, only_one_hot=_CLASS_STEPS.isdisjoint(kinds))
+        else:
             return None
-        measure = Accuracy(self.required_axes.predictions[0], None if labelled else threshold)
         return lambda predictions, batch: measure(predictions[0], batch[position])
 
     def prepare(self) -> "Feed":

@@ -111,5 +111,5 @@ def _epoch(
     if not steps:
         raise DataError("there are no samples to train on")
     return {"loss": float(loss / steps)} | (
-        {"accuracy": float(right / samples)} if trainer.classifies else {}
+        {"accuracy": float(right / samples)} if trainer.classifies and not np.isnan(right) else {}
     )

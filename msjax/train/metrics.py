@@ -1,4 +1,4 @@
-"""Accuracy, for the graphs whose loss says that they classify."""
+"""Accuracy, for the graphs that classify."""
 
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ class Accuracy(NamedTuple):
 
     axis: Axis
     threshold: float | None = None
+    only_one_hot: bool = False  # for a loss that may be a regression's: NaN for other targets
 
     def __call__(self, predictions: Array, targets: Array) -> Array:
         """The share of each sample's predictions that are right."""
@@ -24,4 +25,8 @@ class Accuracy(NamedTuple):
             right = predictions.argmax(-1) == labels.reshape(predictions.shape[:-1])
             right &= ~jnp.isnan(predictions).any(-1)
         right = jnp.moveaxis(right, self.axis.position, 0)
-        return right.reshape(len(right) // self.axis.rows, -1).mean(1, dtype=jnp.float32)
+        shares = right.reshape(len(right) // self.axis.rows, -1).mean(1, dtype=jnp.float32)
+        if not self.only_one_hot:
+            return shares
+        is_one_hot = (targets * (1 - targets) == 0).all() & (targets.sum(-1) == 1).all()
+        return jnp.where(is_one_hot, shares, jnp.nan)

@@ -150,6 +150,29 @@ def test_verdicts(function, x, slope, verdict):
     assert report.verdict == verdict, report
 
 
+@pytest.mark.parametrize(("factor", "ok"), [(1, True), (1.01, False), (0, False)])
+def test_tiny_elements_do_not_hide_among_large_ones(factor, ok):
+    scales = np.float32([1, 1, 1, 1, 1e-12])
+    slopes = scales * np.float32([1, 1, 1, 1, factor])
+    assert (
+        check_gradient(lambda x: x * scales, (X,), backward=lambda dy, x: (dy * slopes,)).ok == ok
+    )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: jnp.linalg.inv(x[:5]),
+        lambda x: jnp.linalg.svd(x, compute_uv=False),
+        lambda x: jnp.fft.rfft(x).real,
+        jnp.sort,
+        jax.nn.softplus,
+    ],
+)
+def test_jaxs_own_functions_pass(function):
+    assert_gradient(function, (X,))
+
+
 def test_another_tie_rule_in_overlapping_windows_is_valid(rng):
     def last_wins(x):
         return ops.max_pool2d(x[:, ::-1, ::-1], 3, stride=1)[:, ::-1, ::-1]

@@ -78,6 +78,12 @@ def test_a_time_major_input(rng, batch_axis):
     assert len(model.fit((x, normal(rng, 7, 2)), 2)["loss"]) == 2
 
 
+def test_a_regression_has_an_accuracy_only_for_one_hot_targets(rng):
+    model, x = load("lstm_raw_bidir"), normal(rng, 5, 4, 3)
+    assert list(model.evaluate((x, normal(rng, 4, 2)))) == ["loss"]
+    assert model.evaluate((x, np.eye(2)[model.predict(x).argmax(1)]))["accuracy"] == 1
+
+
 def test_a_graph_that_mixes_its_samples_takes_only_its_own_shape():
     graph = Builder()
     model = msjax.load(graph.bytes(graph.node("Softmax", graph.input("x", (4,)), axis=[0])))
