@@ -165,7 +165,10 @@ class Program:
         steps = [step for step in self.roles.writers if step.kind in OPTIMIZERS]
         if not steps:
             raise UnsupportedError("the file has no optimizer node, and so no learning rate")
-        return list(dict.fromkeys(s.inputs[position_of(s.kind, "learning_rate")] for s in steps))
+        # AdamWeightDecay's rate reaches it through a Reshape.
+        sources = {s.outputs[0]: s.inputs[0] for s in self.graph.steps if s.kind == "Reshape"}
+        rates = (step.inputs[position_of(step.kind, "learning_rate")] for step in steps)
+        return list(dict.fromkeys(sources.get(rate, rate) for rate in rates))
 
     def with_learning_rate(self, variables: Variables, rate: Any) -> dict[str, Array]:
         """New values for the variables that hold the learning rate."""
@@ -175,17 +178,21 @@ class Program:
                 raise UnsupportedError(
                     "the graph computes its learning rate; change the variables that it uses"
                 )
-            uses = [
-                (s.kind, i) for s in self.graph.steps for i, t in enumerate(s.inputs) if t == tensor
-            ]
-            only_rate = all(
-                k in OPTIMIZERS and i == position_of(k, "learning_rate") for k, i in uses
-            )
-            if self.graph.tensors[tensor].is_anonymous and not only_rate:
+            if self.graph.tensors[tensor].is_anonymous and not self._is_only_a_rate(tensor):
                 raise UnsupportedError("the learning rate shares its constant with another value")
             name = self.graph.names[tensor]
             changed[name] = jnp.full(variables[name].shape, rate, variables[name].dtype)
         return changed
+
+    def _is_only_a_rate(self, tensor: int) -> bool:
+        return all(
+            self._is_only_a_rate(step.outputs[0])
+            if step.kind == "Reshape"
+            else step.kind in OPTIMIZERS and position == position_of(step.kind, "learning_rate")
+            for step in self.graph.steps
+            for position, used in enumerate(step.inputs)
+            if used == tensor
+        )
 
     @cached_property
     def _gradient_tensors(self) -> dict[str, int]:

@@ -134,6 +134,18 @@ def test_variables_outlive_steps_and_can_be_set():
         model.variables["0.weight"] = before.T
 
 
+@pytest.mark.parametrize("name", ["mlp_adamw", "mlp_bn1d"])
+def test_the_update_is_proportional_to_the_learning_rate(name):
+    def update(rate):
+        model = load(name)
+        before, model.learning_rate = model.variables["0.weight"], rate
+        model.train_step(*golden_batches(name)[0])
+        return model.variables["0.weight"] - before
+
+    assert np.abs(update(0.25)).max() > 0.01
+    assert_close(update(0.5), 2 * update(0.25), 1e-5)
+
+
 def test_schedules():
     model = load()
     model.learning_rate = 0.5
