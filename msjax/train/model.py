@@ -145,7 +145,10 @@ class Model:
         self._use(Program(self.program.graph, frozen))
 
     def train_step(self, *inputs: Any, **named: Any) -> Array:
-        """Train on one batch of the file's shapes, and return its loss from before the update."""
+        """Train on one batch of the file's shapes, and return its loss from before the update.
+
+        The loss has the shape that the file gives it, which may be per sample.
+        """
         self.state, loss = self._train_step(self.state, self._batch(inputs, named))
         return loss
 
