@@ -1,6 +1,6 @@
 """Score msjax's checker beside JAX's and PyTorch's, all at their defaults.
 
-python benchmarks/checkers.py
+python -m benchmarks.checkers
 """
 
 import time
@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax.test_util import check_grads
-from planted import convolve, kernels
 
 import msjax
+from benchmarks.planted import convolve, kernels
 from msjax import ops
 
 MAX_JACOBIAN = 5e7  # gradcheck builds two of these, an evaluation for each row

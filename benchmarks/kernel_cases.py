@@ -7,40 +7,38 @@ from functools import partial
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import lax
 
+from benchmarks.frameworks import tensor
 from msjax import ops
 
 
 @dataclass
-class Workload:
+class Case:
     family: str
     label: str
     arguments: Callable  # a random generator to NumPy arrays
     ours: Callable
     stock: Callable
-    torch: Callable  # the torch module and those arrays to a function and its tensors
+    torch: Callable  # those arrays to a function and its tensors
 
 
 def normal(rng, *shape, scale=1.0):
     return rng.standard_normal(shape, np.float32) * np.float32(scale)
 
 
-def channels_last(torch, array):
-    return torch.tensor(array).permute(0, 3, 1, 2)
-
-
 def conv(family, batch, size, inputs, outputs, kernel, stride=1, groups=1):
     pad = kernel // 2
 
-    def in_torch(torch, x, w):
-        w = torch.tensor(w).permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
+    def in_torch(x, w):
+        w = tensor(w.transpose(3, 0, 1, 2).copy())
         run = partial(torch.nn.functional.conv2d, stride=stride, padding=pad, groups=groups)
-        return run, (channels_last(torch, x), w)
+        return run, (tensor(x), w)
 
     grouping = f", {groups} groups" if 1 < groups < inputs else ""
     widening = f" to {outputs}" if outputs != inputs else ""
-    return Workload(
+    return Case(
         family,
         f"{kernel}x{kernel}/{stride}, {batch}x{size}x{size}x{inputs}{widening}{grouping}",
         lambda rng: (
@@ -67,11 +65,11 @@ def pool(family, kind, batch, size, channels, window, stride, pad=0):
     options = {"stride": stride, "padding": pad}
     divisor = {"count_include_pad": True} if kind == "avg" else {}
 
-    def in_torch(torch, x):
+    def in_torch(x):
         run = getattr(torch.nn.functional, f"{kind}_pool2d")
-        return partial(run, kernel_size=window, **options), (channels_last(torch, x),)
+        return partial(run, kernel_size=window, **options), (tensor(x),)
 
-    return Workload(
+    return Case(
         family,
         f"{window}x{window}/{stride}, {batch}x{size}x{size}x{channels}",
         lambda rng: (normal(rng, batch, size, size, channels),),
@@ -87,7 +85,9 @@ def pool(family, kind, batch, size, channels, window, stride, pad=0):
 
 
 def lstm(steps, batch, features, hidden):
-    layer = nn.RNN(nn.OptimizedLSTMCell(hidden), time_major=True)
+    def stock(x, cell):
+        layer = nn.RNN(nn.OptimizedLSTMCell(hidden, param_dtype=x.dtype), time_major=True)
+        return layer.apply({"params": {"cell": cell}}, x)
 
     # Flax keeps one [in, hidden] matrix for each gate; msjax joins them, at its own cost.
     def arguments(rng):
@@ -102,19 +102,20 @@ def lstm(steps, batch, features, hidden):
         parts = ("i", "kernel"), ("h", "kernel"), ("h", "bias")
         return [jnp.concatenate([cell[s + g][part].T for g in "ifgo"]) for s, part in parts]
 
-    def in_torch(torch, x, cell):
+    def in_torch(x, cell):
         module = torch.nn.LSTM(features, hidden)
-        values = [*joined(cell), np.zeros(4 * hidden, np.float32)]
+        values = [*joined(cell), np.zeros(4 * hidden, x.dtype)]
         for parameter, value in zip(module.parameters(), values, strict=True):
-            parameter.data = torch.tensor(np.asarray(value))
-        return lambda x, *weights: module(x)[0], (torch.tensor(x), *module.parameters())
+            parameter.data = tensor(np.asarray(value))
+        module.flatten_parameters()
+        return lambda x, *weights: module(x)[0], (tensor(x), *module.parameters())
 
-    return Workload(
+    return Case(
         "lstm",
         f"T={steps}, B={batch}, I={features}, H={hidden}",
         arguments,
         lambda x, cell: ops.lstm(x, ops.LSTMWeights(*joined(cell)))[0],
-        lambda x, cell: layer.apply({"params": {"cell": cell}}, x),
+        stock,
         in_torch,
     )
 
@@ -127,12 +128,12 @@ def batch_norm(batch, size, channels):
         variables = {"params": {"scale": scale, "bias": bias}, "batch_stats": statistics}
         return layer.apply(variables, x, mutable="batch_stats")[0]
 
-    def in_torch(torch, x, scale, bias):
+    def in_torch(x, scale, bias):
         run = partial(torch.nn.functional.batch_norm, training=True)
-        tensors = channels_last(torch, x), torch.tensor(scale), torch.tensor(bias)
+        tensors = tensor(x), tensor(scale), tensor(bias)
         return lambda x, scale, bias: run(x, None, None, scale, bias), tensors
 
-    return Workload(
+    return Case(
         "batch norm",
         f"{batch}x{size}x{size}x{channels}",
         lambda rng: (
@@ -146,29 +147,83 @@ def batch_norm(batch, size, channels):
     )
 
 
-WORKLOADS = [
+def layer_norm(rows, features):
+    def in_torch(*arrays):
+        run = torch.nn.functional.layer_norm
+        return lambda x, *rest: run(x, (features,), *rest), list(map(tensor, arrays))
+
+    return Case(
+        "layer norm",
+        f"{rows}x{features}",
+        lambda rng: (normal(rng, rows, features), normal(rng, features), normal(rng, features)),
+        lambda *arguments: ops.layer_norm(*arguments)[0],
+        lambda x, scale, bias: nn.LayerNorm(1e-5).apply(
+            {"params": {"scale": scale, "bias": bias}}, x
+        ),
+        in_torch,
+    )
+
+
+def random_case(rng):
+    """A shape that nothing was tuned to, of up to about two GFLOP and 20 MB an array."""
+
+    def draw(low, high):
+        return round(np.exp(rng.uniform(np.log(low), np.log(high))))
+
+    while True:
+        batch, size, inputs, outputs = draw(1, 64), draw(5, 112), draw(3, 512), draw(4, 512)
+        kernel, stride = int(rng.choice([1, 3, 3, 3, 5, 7])), int(rng.choice([1, 1, 2]))
+        window, groups, pixels = draw(2, 4), draw(2, 16), batch * size**2
+        products = pixels * kernel**2 * inputs * outputs / stride**2
+        if 2e4 < pixels * max(inputs, outputs) < 5e6 and products < 1e9:
+            break
+    wide = (-(-count // groups) * groups for count in (inputs, outputs))
+    dense = conv("dense", batch, size, inputs, outputs, kernel, stride)
+    cases = [
+        *[dense] * 4,
+        conv("grouped", batch, size, *wide, kernel, stride, groups),
+        depthwise(batch, size, inputs, max(kernel, 3), stride),
+        pool("max pool", "max", batch, size, inputs, window, draw(1, window)),
+        pool("average pool", "avg", batch, size, inputs, window, draw(1, window)),
+        lstm(size, batch, inputs, outputs),
+        batch_norm(batch, size, inputs),
+        layer_norm(pixels, inputs),
+    ]
+    return cases[rng.integers(len(cases))]
+
+
+# Each family starts with a tiny shape, and ends with one of about ten times the usual size.
+CASES = [
+    depthwise(2, 8, 16, 3),
     depthwise(16, 56, 96, 3),
     depthwise(16, 56, 96, 3, stride=2),
     depthwise(32, 7, 576, 3),
     depthwise(16, 48, 16, 3),
     depthwise(16, 14, 240, 5),
     depthwise(8, 38, 144, 5, stride=2),
+    depthwise(32, 112, 32, 3),
+    conv("grouped", 2, 8, 16, 16, 3, groups=2),
     conv("grouped", 16, 28, 64, 64, 3, groups=4),
     conv("grouped", 4, 28, 128, 128, 3, groups=32),
     conv("grouped", 16, 14, 256, 256, 3, groups=2),
     conv("grouped", 8, 28, 128, 128, 3, stride=2, groups=8),
     conv("grouped", 16, 28, 240, 240, 1, groups=3),
+    conv("grouped", 32, 56, 64, 64, 3, groups=4),
+    conv("1x1", 2, 8, 16, 32, 1),
     conv("1x1", 16, 28, 96, 192, 1),
     conv("1x1", 16, 56, 24, 144, 1),
     conv("1x1", 32, 7, 512, 512, 1),
     conv("1x1", 8, 14, 384, 64, 1),
     conv("1x1", 16, 28, 128, 256, 1, stride=2),
+    conv("1x1", 32, 56, 64, 256, 1),
+    conv("wide 3x3", 1, 7, 96, 96, 3),
     conv("wide 3x3", 16, 28, 96, 96, 3),
-    conv("wide 3x3", 8, 56, 128, 128, 3),
     conv("wide 3x3", 32, 8, 256, 256, 3),
     conv("wide 3x3", 16, 14, 192, 384, 3),
     conv("wide 3x3", 16, 7, 512, 512, 3),
     conv("wide 3x3", 16, 28, 128, 256, 3, stride=2),
+    conv("wide 3x3", 24, 56, 128, 128, 3),
+    conv("other dense", 2, 8, 8, 8, 3),
     conv("other dense", 32, 32, 64, 64, 3),
     conv("other dense", 32, 16, 32, 32, 3),
     conv("other dense", 32, 32, 16, 16, 3),
@@ -176,21 +231,32 @@ WORKLOADS = [
     conv("other dense", 32, 32, 1, 6, 5),
     conv("other dense", 32, 14, 6, 16, 5),
     conv("other dense", 4, 224, 3, 64, 7, stride=2),
-    pool("max pool 2x2", "max", 32, 56, 64, 2, 2),
-    pool("max pool 2x2", "max", 32, 28, 6, 2, 2),
-    pool("max pool 2x2", "max", 16, 14, 256, 2, 2),
-    pool("max pool 3x3", "max", 32, 56, 64, 3, 2, pad=1),
-    pool("max pool 3x3", "max", 16, 27, 96, 3, 2),
-    pool("max pool 3x3", "max", 16, 14, 192, 3, 1, pad=1),
+    conv("other dense", 32, 96, 16, 16, 3),
+    pool("max pool", "max", 2, 8, 16, 2, 2),
+    pool("max pool", "max", 32, 56, 64, 2, 2),
+    pool("max pool", "max", 32, 28, 6, 2, 2),
+    pool("max pool", "max", 16, 14, 256, 2, 2),
+    pool("max pool", "max", 32, 56, 64, 3, 2, pad=1),
+    pool("max pool", "max", 16, 27, 96, 3, 2),
+    pool("max pool", "max", 16, 14, 192, 3, 1, pad=1),
+    pool("max pool", "max", 32, 112, 64, 3, 2, pad=1),
+    pool("average pool", "avg", 2, 8, 16, 2, 2),
     pool("average pool", "avg", 32, 56, 64, 2, 2),
     pool("average pool", "avg", 16, 17, 192, 3, 1, pad=1),
     pool("average pool", "avg", 32, 7, 512, 7, 7),
+    pool("average pool", "avg", 32, 112, 64, 2, 2),
+    lstm(5, 2, 8, 8),
     lstm(50, 8, 32, 32),
     lstm(100, 32, 128, 128),
-    lstm(64, 64, 256, 512),
     lstm(500, 1, 40, 128),
     lstm(35, 20, 200, 200),
+    lstm(64, 64, 256, 512),
+    batch_norm(2, 8, 16),
     batch_norm(32, 32, 16),
     batch_norm(16, 56, 96),
     batch_norm(32, 7, 512),
+    batch_norm(32, 112, 64),
+    layer_norm(16, 32),
+    layer_norm(2048, 256),
+    layer_norm(16384, 768),
 ]
