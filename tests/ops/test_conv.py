@@ -20,10 +20,11 @@ def pairs(low, high):
 @st.composite
 def convolutions(draw, algorithm=None):
     winograd = str(algorithm).startswith("winograd")
-    kernel = (3, 3) if winograd else draw(pairs(1, 4))
+    sides = [3, 5] if algorithm == "winograd2" else [3]
+    kernel = (draw(st.sampled_from(sides)),) * 2 if winograd else draw(pairs(1, 4))
     stride, dilation = ((1, 1), (1, 1)) if winograd else (draw(pairs(1, 3)), draw(pairs(1, 2)))
     groups, outputs = draw(pairs(1, 3))
-    inputs = 1 if algorithm == "depthwise" else draw(st.integers(1, 3))
+    inputs = draw(st.integers(1, 3))
     size = [(k - 1) * d + draw(st.integers(1, 7)) for k, d in zip(kernel, dilation, strict=True)]
     options = {"stride": stride, "dilation": dilation, "groups": groups}
     options["padding"] = draw(st.tuples(pairs(0, 3), pairs(0, 3)))
@@ -78,7 +79,15 @@ def test_transposed_agrees_with_torch(torch, convolution, extra):
 
 @pytest.mark.parametrize(
     ("algorithm", "groups", "stride"),
-    [("products", 2, 2), ("winograd4", 1, 1), ("depthwise", 4, 1), ("depthwise", 4, 2)],
+    [
+        ("products", 2, 2),
+        ("winograd4", 1, 1),
+        ("pixels", 1, 1),
+        ("xla", 2, 1),
+        ("depthwise", 4, 1),
+        ("depthwise", 4, 2),
+        ("depthwise", 2, 1),
+    ],
 )
 def test_the_paths_for_large_inputs(monkeypatch, rng, algorithm, groups, stride):
     """Blocks that overlap at the end of the batch, and borders computed apart."""
@@ -141,7 +150,7 @@ def test_an_empty_batch(rng):
         ({"groups": 2}, "has 2 channels"),
         ({"groups": 3}, "groups must divide"),
         ({"dilation": 3}, "does not fit"),
-        ({"algorithm": "depthwise"}, "does not apply"),
+        ({"algorithm": "winograd4", "stride": 2}, "does not apply"),
         ({"algorithm": "fft"}, "must be one of"),
     ],
 )

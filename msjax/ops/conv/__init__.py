@@ -11,7 +11,7 @@ from jax import Array, lax
 from msjax.ops._arguments import float_dtype, require_shape, widen
 from msjax.ops._op import op
 from msjax.ops._window import Padding, Size
-from msjax.ops.conv import select, xla
+from msjax.ops.conv import passes, xla
 from msjax.ops.conv.problem import Problem
 
 
@@ -20,7 +20,7 @@ def _plain(function: Callable[..., Array], a: Array, b: Array, problem: Problem)
 
 
 def _forward(x: Array, w: Array, *, algorithm: str | None, **options: Any) -> Array:
-    return select.run("forward", x, w, Problem.of(x.shape, w.shape, **options), algorithm)
+    return passes.run("forward", x, w, Problem.of(x.shape, w.shape, **options), algorithm)
 
 
 def _backward(dy: Array, x: Array, w: Array, **options: Any) -> tuple[Any, ...]:
@@ -45,8 +45,8 @@ def conv2d(
     """Convolve `x [N, H, W, I]` with `w [kh, kw, I / groups, O]`, giving `[N, Ho, Wo, O]`.
 
     Sizes are an int or `(h, w)`. `padding` is "same", "valid", an int, `(h, w)` or
-    `((top, bottom), (left, right))`. `algorithm` forces "xla", "products", "depthwise",
-    "winograd2" or "winograd4"; by default each pass takes the fastest.
+    `((top, bottom), (left, right))`. `algorithm` forces "xla", "products", "pixels",
+    "depthwise", "winograd2" or "winograd4"; by default each pass takes the fastest.
     """
     problem = Problem.of(x.shape, w.shape, stride, padding, dilation, groups, precision)
     return _plain(xla.forward, x, w, problem)
@@ -57,7 +57,7 @@ def _grad_input(
 ) -> Array:
     problem = Problem.of(x_shape, w.shape, **options)
     require_shape("dy", dy, problem.y_shape)
-    return select.run("grad_input", dy, w, problem, algorithm)
+    return passes.run("grad_input", dy, w, problem, algorithm)
 
 
 def _grad_input_backward(
@@ -92,7 +92,7 @@ def _grad_filter(
 ) -> Array:
     problem = Problem.of(x.shape, w_shape, **options)
     require_shape("dy", dy, problem.y_shape)
-    return select.run("grad_filter", dy, x, problem, algorithm)
+    return passes.run("grad_filter", dy, x, problem, algorithm)
 
 
 def _grad_filter_backward(

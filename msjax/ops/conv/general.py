@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from msjax.ops._op import kernel
 from msjax.ops.conv import conv2d, conv2d_grad_input
+from msjax.ops.conv.xla import adjoint_filter
 
 
 def conv_general_dilated(
@@ -118,11 +119,9 @@ def _convolve(
     if spacing != (1, 1) and stride == (1, 1) and crops.min() >= 0:
         # This is a transposed convolution, which need not multiply the zeros between the inputs.
         size = (np.array(x.shape[1:3]) - 1) * spacing + 1 + reach - crops.sum(1)
-        by_group = w[::-1, ::-1].reshape(*w.shape[:3], groups, -1).swapaxes(2, 4)
-        adjoint = by_group.reshape(*by_group.shape[:3], -1)
         shape = len(x), *size.tolist(), w.shape[3]
         return conv2d_grad_input(
-            x, adjoint, shape, stride=spacing, padding=crops.tolist(), **options
+            x, adjoint_filter(w, groups), shape, stride=spacing, padding=crops.tolist(), **options
         )
     if spacing != (1, 1) or np.min(pads) < 0:
         gaps = [(low, high, step - 1) for (low, high), step in zip(pads, spacing, strict=True)]

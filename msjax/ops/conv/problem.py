@@ -58,9 +58,9 @@ class Problem(NamedTuple):
         return self.batch, *self.window.out, self.outputs * self.groups
 
     @property
-    def operand_bytes(self) -> int:
-        """The size of x, w and y together, in float32."""
-        return 4 * sum(map(math.prod, (self.x_shape, self.w_shape, self.y_shape)))
+    def multiply_adds(self) -> int:
+        """Of one pass, by the direct sum."""
+        return math.prod(self.y_shape) * self.window.tap_count * self.inputs
 
     def reversed(self) -> "Problem":
         """For stride 1, the convolution that computes this one's input gradient."""
@@ -69,6 +69,11 @@ class Problem(NamedTuple):
         )
 
     @property
+    def memory_limit(self) -> int:
+        """The most temporary bytes that one pass may use: 3.5 times x, w and y in float32."""
+        return 14 * sum(map(math.prod, (self.x_shape, self.w_shape, self.y_shape)))
+
+    @property
     def workspace_limit(self) -> int:
-        """The most bytes of temporary memory that one pass should use."""
-        return min(MAX_WORKSPACE_BYTES, int(3.5 * self.operand_bytes))
+        """The most that it should use, if it can work on fewer samples at a time."""
+        return min(MAX_WORKSPACE_BYTES, self.memory_limit)

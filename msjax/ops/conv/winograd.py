@@ -1,134 +1,148 @@
-"""One group's 3x3 convolution at stride 1 by Winograd's minimal filtering, F(m x m, 3 x 3).
+"""Convolution at stride 1 by Winograd's minimal filtering.
 
-Tiles of the input and the filter are evaluated at a few points, multiplied there (a batch of
-matrix products over the channels), and interpolated back. It needs 4 times fewer
-multiplications than the direct sum for m = 4, and 2.25 times fewer for m = 2.
+Tiles of the input and the filter are evaluated at a grid of points, multiplied there (a batch of
+matrix products over the channels), and interpolated back. For a 3x3 filter, output tiles of 4x4
+need 4 times fewer multiplications than the direct sum, and tiles of 2x2 need 2.25 times fewer.
+
+A transform is one fused loop along the columns and one along the rows. Each row of points has a
+product of its own: XLA may run a batch of small products on one thread, but those side by side.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from msjax.ops._blocks import Blocks
-from msjax.ops._window import Window, pad_spatial, total
+from msjax.ops._fusion import apart
+from msjax.ops._window import Window, total
 from msjax.ops.conv import xla
 from msjax.ops.conv.problem import Problem
 
 # Exact in binary, and well spread: they round far less than the customary 0, +-1, +-2.
-_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
-
-_Pass = Callable[..., Array]
+# With the point at infinity, by their number.
+_POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
 
 
 @dataclass(frozen=True)
 class Winograd:
+    """`tile` is the side of an output tile."""
+
     tile: int
+
+    def side(self, window: Window) -> int:
+        """The side of an input tile, and of the grid of points."""
+        return self.tile + window.rows.kernel - 1
+
+    def applies(self, window: Window) -> bool:
+        is_square = window.rows.kernel == window.columns.kernel >= 3
+        is_dense = window.stride == window.dilation == (1, 1)
+        return is_square and is_dense and self.side(window) in _POINTS
 
     def counts(self, window: Window) -> tuple[int, int]:
         """How many tiles cover the output, down and across."""
         return -(-window.rows.out // self.tile), -(-window.columns.out // self.tile)
 
-    def filter_bytes(self, problem: Problem) -> int:
-        return 4 * (self.tile + 2) ** 2 * problem.inputs * problem.outputs
+    def fits(self, problem: Problem) -> bool:
+        """Whether the filter at its points, and one sample at its own, fit the memory limit."""
+        needed = self._filter_bytes(problem)
+        leaves_room = needed <= 0.7 * problem.workspace_limit
+        return leaves_room and needed + self._sample_bytes(problem) <= problem.memory_limit
 
-    def blocks(self, problem: Problem) -> Blocks:
-        """As large as memory allows: XLA runs small batched products on one thread."""
-        points = (self.tile + 2) ** 2 * math.prod(self.counts(problem.window))
-        sample_bytes = 12 * points * max(problem.inputs, problem.outputs)
-        budget = problem.workspace_limit - self.filter_bytes(problem)
-        return Blocks(problem.batch, sample_bytes, budget)
+    def _filter_bytes(self, problem: Problem) -> int:
+        return 4 * self.side(problem.window) ** 2 * math.prod(problem.w_shape[2:])
 
-    def forward(self, x: Array, w: Array, problem: Problem) -> Array:
-        return _if_tame(self._forward, xla.forward, x, w, problem)
+    def _sample_bytes(self, problem: Problem) -> int:
+        points = self.side(problem.window) ** 2 * math.prod(self.counts(problem.window))
+        return 6 * points * problem.groups * (problem.inputs + problem.outputs)
+
+    def _blocks(self, problem: Problem) -> Blocks:
+        budget = problem.workspace_limit - self._filter_bytes(problem)
+        return Blocks(problem.batch, self._sample_bytes(problem), budget)
 
     def grad_input(self, dy: Array, w: Array, problem: Problem) -> Array:
-        return _if_tame(partial(self._forward, transposed=True), xla.grad_input, dy, w, problem)
+        return self.forward(dy, xla.adjoint_filter(w, problem.groups), problem.reversed())
 
-    def grad_filter(self, dy: Array, x: Array, problem: Problem) -> Array:
-        return _if_tame(self._grad_filter, partial(xla.grad_filter, canonical=True), dy, x, problem)
-
-    def _forward(self, x: Array, w: Array, problem: Problem, transposed: bool = False) -> Array:
-        of_input, of_filter, of_output = _transforms(self.tile)
-        product = "pti,pio->pto"
-        if transposed:
-            problem, of_filter, product = problem.reversed(), of_filter[:, ::-1], "pto,pio->pti"
-        window, tile = problem.window, self.tile
-        down, across = self.counts(window)
-        # XLA runs a batch of small products on one thread, but two batches side by side.
-        halves = np.array_split(range(len(of_input)), 2)
-        filters = [_mix(of_filter[half], w.reshape(9, *w.shape[2:])) for half in halves]
+    def forward(self, x: Array, w: Array, problem: Problem) -> Array:
+        window, groups = problem.window, problem.groups
+        of_input, of_filter, of_output = _transforms(self.tile, window.rows.kernel)
+        taps = jnp.moveaxis(w.reshape(window.tap_count, problem.inputs, groups, -1), 2, 1)
+        filters = [
+            jnp.tensordot(np.kron(row, of_filter).astype(w.dtype), taps, 1) for row in of_filter
+        ]
 
         def block(x: Array) -> Array:
-            inputs = self._input_tiles(x, window)
-            tiles = total(
-                _mix(of_output[half].T, jnp.einsum(product, _mix(of_input[half], inputs), part))
-                for half, part in zip(halves, filters, strict=True)
-            )
-            y = tiles.reshape(tile, tile, len(x), down, across, -1).transpose(2, 3, 0, 4, 1, 5)
-            y = y.reshape(len(x), down * tile, across * tile, -1)
+            tiles = len(x), *self.counts(window)
+            rows = map(jnp.matmul, _evaluate(of_input, x, self._tiling(window), groups), filters)
+            planes = [jnp.moveaxis(row, 1, 2).reshape(len(row), *tiles, -1) for row in rows]
+            strips = apart(lambda *planes: _combine(of_output.T, planes, 3), *planes)
+            y = _combine(of_output.T, list(strips), 4)
+            y = y.reshape(len(x), *(count * self.tile for count in tiles[1:]), -1)
             return y[:, : window.rows.out, : window.columns.out]
 
-        return self.blocks(problem).map(block, x)
+        return self._blocks(problem).map(block, x)
 
-    def _grad_filter(self, dy: Array, x: Array, problem: Problem) -> Array:
-        of_input, of_filter, of_output = _transforms(self.tile)
+    def grad_filter(self, dy: Array, x: Array, problem: Problem) -> Array:
+        window, groups, tile = problem.window, problem.groups, self.tile
+        of_input, of_filter, of_output = _transforms(tile, window.rows.kernel)
+        output_tiling = Window.over(window.out, tile, tile, [(0, -a.out % tile) for a in window])
 
         def block(dy: Array, x: Array) -> Array:
-            inputs = _mix(of_input, self._input_tiles(x, problem.window))
-            outputs = _mix(of_output, self._output_tiles(dy, problem.window))
-            return _mix(of_filter.T, jnp.einsum("pti,pto->pio", inputs, outputs))
+            inputs = _evaluate(of_input, x, self._tiling(window), groups)
+            outputs = _evaluate(of_output, dy, output_tiling, groups)
+            rows = map(partial(jnp.einsum, "pgti,pgto->pgio"), inputs, outputs)
+            return total(
+                jnp.tensordot(np.kron(weights, of_filter).T.astype(x.dtype), row, 1)
+                for weights, row in zip(of_filter, rows, strict=True)
+            )
 
-        dw = self.blocks(problem).sum(block, dy, x)
-        return dw.reshape(3, 3, problem.inputs, problem.outputs)
+        return jnp.moveaxis(self._blocks(problem).sum(block, dy, x), 1, 2).reshape(problem.w_shape)
 
-    def _input_tiles(self, x: Array, window: Window) -> Array:
-        """Overlapping tiles, as `[position in the tile, tile, channel]`."""
-        side = self.tile + 2
-        tiling = Window(
+    def _tiling(self, window: Window) -> Window:
+        """The window whose positions are the overlapping input tiles."""
+        return Window(
             *(
-                axis._replace(kernel=side, stride=self.tile, out=count)
+                axis._replace(kernel=self.side(window), stride=self.tile, out=count)
                 for axis, count in zip(window, self.counts(window), strict=True)
             )
         )
-        padded = tiling.pad(x)
-        wide = jnp.stack([padded[:, :, tiling.columns.tap(j)] for j in range(side)])
-        tiles = jnp.stack([wide[:, :, tiling.rows.tap(i)] for i in range(side)])
-        return tiles.reshape(side * side, -1, x.shape[3])
-
-    def _output_tiles(self, dy: Array, window: Window) -> Array:
-        tile, (down, across) = self.tile, self.counts(window)
-        padded = pad_spatial(dy, [(0, -axis.out % tile) for axis in window])
-        tiles = padded.reshape(len(dy), down, tile, across, tile, -1).transpose(2, 4, 0, 1, 3, 5)
-        return tiles.reshape(tile * tile, -1, dy.shape[3])
 
 
 @cache
-def _transforms(tile: int) -> tuple[np.ndarray, ...]:
-    """The Toom-Cook matrices that take input tiles, filters and output tiles to the points."""
-    points = np.array(_POINTS[tile], float)
+def _transforms(tile: int, kernel: int) -> tuple[np.ndarray, ...]:
+    """The Toom-Cook matrices that take one axis of an input, a filter and an output to points."""
+    side = tile + kernel - 1
 
     def evaluate(terms: int) -> np.ndarray:
         at_infinity = np.eye(terms)[-1]
-        return np.vstack([np.vander(points, terms, increasing=True), at_infinity])
+        return np.vstack([np.vander(_POINTS[side], terms, increasing=True), at_infinity])
 
-    matrices = np.linalg.inv(evaluate(tile + 2)).T, evaluate(3), evaluate(tile)
-    return tuple(np.kron(matrix, matrix) for matrix in matrices)
-
-
-def _mix(matrix: np.ndarray, planes: Array) -> Array:
-    mixed = matrix.astype(planes.dtype) @ planes.reshape(len(planes), -1)
-    return mixed.reshape(len(matrix), *planes.shape[1:])
+    # Rounding makes exact the zeros that inversion leaves near 1e-16.
+    return np.linalg.inv(evaluate(side)).T.round(15), evaluate(kernel), evaluate(tile)
 
 
-def _if_tame(tiled: _Pass, direct: _Pass, a: Array, b: Array, problem: Problem) -> Array:
-    """A NaN, an infinity or an overflow would spoil its whole tile, so those go the direct way.
+def _evaluate(matrix: np.ndarray, x: Array, tiling: Window, groups: int) -> list[Array]:
+    """The tiles of x at each row of points, as `[point, group, tile, channel]`."""
+    rows, columns = tiling
 
-    As one conditional, a pass also frees its workspace before the next pass starts.
-    """
-    tame = jnp.isfinite((a * a).sum() + (b * b).sum())
-    return lax.cond(tame, partial(tiled, problem=problem), partial(direct, problem=problem), a, b)
+    def across(padded: Array) -> Array:
+        return _combine(matrix, [padded[:, :, columns.tap(j)] for j in range(columns.kernel)], 1)
+
+    strips = jnp.moveaxis(apart(across, tiling.pad(x)), 1, 0)
+    planes = [strips[:, :, rows.tap(i)] for i in range(rows.kernel)]
+    shape = len(matrix), -1, groups, x.shape[3] // groups
+    return [jnp.moveaxis(_combine(row[None], planes, 0).reshape(shape), 2, 1) for row in matrix]
+
+
+def _combine(matrix: np.ndarray, planes: Sequence[Array], axis: int) -> Array:
+    """The matrix times the planes, with its rows along a new `axis`."""
+    return total(
+        column.astype(plane.dtype).reshape(-1, *[1] * (plane.ndim - axis))
+        * jnp.expand_dims(plane, axis)
+        for column, plane in zip(matrix.T, planes, strict=True)
+        if column.any()
+    )

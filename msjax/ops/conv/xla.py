@@ -1,6 +1,5 @@
 """The three passes as XLA's own convolution."""
 
-import jax.numpy as jnp
 from jax import Array, lax
 
 from msjax.ops.conv.problem import Problem
@@ -22,13 +21,17 @@ def forward(x: Array, w: Array, problem: Problem) -> Array:
     )
 
 
+def adjoint_filter(w: Array, groups: int) -> Array:
+    """The filter flipped, with each group's inputs and outputs swapped."""
+    by_group = w[::-1, ::-1].reshape(*w.shape[:3], groups, w.shape[3] // groups).swapaxes(2, 4)
+    return by_group.reshape(*by_group.shape[:3], groups * w.shape[2])
+
+
 def grad_input(dy: Array, w: Array, problem: Problem) -> Array:
     window, groups = problem.window, dy.shape[3] // problem.outputs
-    by_group = w[::-1, ::-1].reshape(*w.shape[:3], groups, problem.outputs)
-    flipped = jnp.swapaxes(by_group, 2, 4).reshape(*window.kernel, problem.outputs, -1)
     return lax.conv_general_dilated(
         dy,
-        flipped,
+        adjoint_filter(w, groups),
         (1, 1),
         [(axis.extent - 1 - axis.before, axis.extent - 1 - axis.overhang) for axis in window],
         lhs_dilation=window.stride,
