@@ -11,6 +11,7 @@ from flax import nnx
 import msjax.nnx
 from benchmarks import frameworks, networks, torch_networks
 from benchmarks.race import Contender, race, require_agreement, timed
+from msjax.train.stepping import Stepper
 
 RATE, MOMENTUM, BATCHES = 1e-3, 0.9, 32
 INPUT_SHAPES = {
@@ -81,9 +82,11 @@ def in_model(path, network, inputs, labels):
     model, rows = msjax.load(path), np.eye(networks.CLASSES, dtype=np.float32)[labels]
     networks.copy_weights(network, model)
     model.learning_rate = RATE
-    _, *figures = frameworks.compile_jax(
-        model.program.train_step, model.state, [inputs[0], rows[0]], donate_argnums=0
-    )
+    stepper = Stepper(model.program, model.placement)
+    program, seconds = timed(lambda: stepper.compile(model.state, [inputs[0], rows[0]]))
+    memory = program.memory_analysis()
+    recycled = memory.output_size_in_bytes - sum(v.nbytes for v in model.variables.values())
+    figures = seconds, memory.temp_size_in_bytes + recycled
     batches = itertools.cycle(zip(inputs, rows, strict=True))
     data = np.concatenate(inputs), np.concatenate(rows)
     return (

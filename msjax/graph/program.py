@@ -12,7 +12,7 @@ from jax import Array, lax
 from msjax.errors import ArgumentError, UnsupportedError
 from msjax.graph import precision
 from msjax.graph.graph import Graph
-from msjax.graph.roles import find_roles
+from msjax.graph.roles import find_roles, stored_activations
 from msjax.graph.steps import Step, differentiable, downstream, needed_for
 from msjax.populate.optimizer import OPTIMIZERS, position_of
 
@@ -61,8 +61,15 @@ class Program:
 
     def train_step(self, state: State, batch: Sequence[Array]) -> tuple[State, Array]:
         """Run the file's gradient and optimizer nodes. The loss is from before the update."""
-        outputs, updates = self._train(state.variables, batch, state.key(), [], self._writers)
-        return state.advanced(updates), outputs[0]
+        return self.train_step_with_activations(state, batch)[:2]
+
+    def train_step_with_activations(
+        self, state: State, batch: Sequence[Array]
+    ) -> tuple[State, Array, list[Array]]:
+        """`train_step`, and the inputs and outputs of convolutions that the step had to store."""
+        stored = [] if self._scaled else stored_activations(self.graph, self.loss_tensor())
+        outputs, updates = self._train(state.variables, batch, state.key(), stored, self._writers)
+        return state.advanced(updates), outputs[0], outputs[1:]
 
     def train_on_group(self, state: State, batches: Sequence[Array]) -> tuple[State, list[Array]]:
         """One update from several stacked batches, as if they were one: a virtual batch.

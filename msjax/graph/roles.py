@@ -65,6 +65,16 @@ def find_roles(graph: Graph) -> Roles:
     return Roles(data, targets, predictions, losses[0], loss_steps, writers)
 
 
+def stored_activations(graph: Graph, loss: int) -> list[int]:
+    """What the convolutions read and write, where it has to last until the backward pass."""
+    forward = needed_for(graph.steps, [loss])
+    nodes = {step.node for step in forward}
+    read_later = {t for step in graph.steps if step.node not in nodes for t in step.inputs}
+    layers = (step for step in forward if step.kind in ("Conv2DFusion", "Conv2dTransposeFusion"))
+    tensors = {tensor for step in layers for tensor in (step.inputs[0], *step.outputs)}
+    return sorted((tensors & read_later).difference(graph.inputs, graph.constants))
+
+
 def network_variables(graph: Graph, roles: Roles) -> tuple[list[str], list[str]]:
     """The names of the weights that the predictions depend on, and of the statistics."""
     steps = needed_for(graph.steps, roles.predictions)

@@ -9,12 +9,45 @@ from jax import Array, lax
 from msjax.errors import ArgumentError
 from msjax.ops._arguments import cast, float_dtype, require_shape, widen
 from msjax.ops._op import kernel, op
+from msjax.ops._sums import channel_sums
+
+_MIN_STREAMED, _SAMPLED_SHARE = 1 << 17, 16
 
 
 def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
     mean = x.mean(axes, keepdims=True)
     centred = x - mean
     return mean, (centred * centred).mean(axes, keepdims=True)
+
+
+def _streams(x: Array) -> bool:
+    """Whether sums that share one pass over x pay for their longer compilation."""
+    return x.ndim > 2 and x.size >= _MIN_STREAMED and math.prod(x.shape[1:-1]) >= _SAMPLED_SHARE
+
+
+def _batch_sums(*arrays: Array) -> Any:
+    """Each array's sum over all but its channels."""
+    x = arrays[0]
+    if not _streams(x):
+        return [array.sum(tuple(range(x.ndim - 1))) for array in arrays]
+    return channel_sums([array.reshape(len(x), -1, x.shape[-1]) for array in arrays])
+
+
+def _batch_moments(x: Array) -> tuple[Array, Array]:
+    """The mean and the variance of each channel, in one pass where x is large.
+
+    That pass centres on the mean of a share of x. A sixteenth's mean lies within four standard
+    deviations of the whole one, so the variance loses at most four bits, whatever the offset.
+    """
+    axes = tuple(range(x.ndim - 1))
+    if not _streams(x):
+        mean, variance = _moments(x, axes)
+        return mean.squeeze(axes), variance.squeeze(axes)
+    rows = x.reshape(len(x), -1, x.shape[-1])
+    near = rows[:, : -(-rows.shape[1] // _SAMPLED_SHARE)].mean((0, 1))
+    centred = rows - near
+    shift, square = _batch_sums(centred, centred * centred) / math.prod(x.shape[:-1])
+    return near + shift, jnp.maximum(square - shift * shift, 0)
 
 
 def _moments_grad(x: Array, axes: tuple[int, ...], *statistics: Array) -> Array:
@@ -57,12 +90,13 @@ def batch_norm_grad(
 
     `mean` and `variance` are the batch's own, or constants if not `training`.
     """
-    axes = _batch_axes(x, scale=scale, mean=mean, variance=variance)
+    _batch_axes(x, scale=scale, mean=mean, variance=variance)
     require_shape("dy", dy, x.shape)
     x_dtype, scale_dtype = float_dtype(x), float_dtype(scale)
     dy, x, scale, mean, variance = widen(dy, x, scale, mean, variance)
     inverse, centred = lax.rsqrt(variance + epsilon), x - mean
-    doffset, dscale = dy.sum(axes), (dy * centred).sum(axes) * inverse
+    doffset, dscale = _batch_sums(dy, dy * centred)
+    dscale = dscale * inverse
     if training:
         count = x.size // max(x.shape[-1], 1)
         dy = dy - doffset / count - centred * (dscale * inverse / count)
@@ -78,7 +112,15 @@ def _batch_norm_backward(
     return dx + _moments_grad(x, tuple(range(x.ndim - 1)), mean, *dmoments), dscale, doffset
 
 
-@op(backward=_batch_norm_backward, saves_output=True, unbatched=[1, 2])
+def _batch_norm_forward(
+    x: Array, scale: Array, offset: Array, *, epsilon: float
+) -> tuple[Array, Array, Array]:
+    _batch_axes(x, scale=scale, offset=offset)
+    mean, variance = _batch_moments(widen(x, scale, offset)[0])
+    return batch_norm_inference(x, scale, offset, mean, variance, epsilon=epsilon), mean, variance
+
+
+@op(forward=_batch_norm_forward, backward=_batch_norm_backward, saves_output=True, unbatched=[1, 2])
 def batch_norm(
     x: Array, scale: Array, offset: Array, *, epsilon: float = 1e-5
 ) -> tuple[Array, Array, Array]:
@@ -128,10 +170,21 @@ def layer_norm_grad(
     dy, x, scale, mean, variance = widen(dy, x, scale, mean, variance)
     kept = x.shape[: axes[0]] + (1,) * len(axes)
     inverse = lax.rsqrt(variance.reshape(kept) + epsilon)
-    unit, scaled = (x - mean.reshape(kept)) * inverse, dy * scale
-    drift = scaled.mean(axes, keepdims=True) + unit * (scaled * unit).mean(axes, keepdims=True)
-    parameters = (dy * unit).sum(shared), dy.sum(shared)
-    return cast((scaled - drift) * inverse, x_dtype), *cast(parameters, scale_dtype)
+    centred = x - mean.reshape(kept)
+    every, moment = list(range(x.ndim)), dy * centred
+    samples, features = every[: axes[0]], every[len(shared) :]
+
+    # As products with vectors, the sums read their array once and store nothing.
+    def weighted_sum(array: Array, weights: Array, their_axes: list[int], to: list[int]) -> Array:
+        return jnp.einsum(array, every, weights, their_axes, to, precision="highest")
+
+    level, slope = (
+        weighted_sum(array, scale, features, samples).reshape(kept) / math.prod(x.shape[axes[0] :])
+        for array in (dy, moment)
+    )
+    dx = (dy * scale - level - centred * (slope * inverse * inverse)) * inverse
+    dscale = weighted_sum(moment, inverse.squeeze(axes), samples, features)
+    return cast(dx, x_dtype), *cast((dscale, dy.sum(shared)), scale_dtype)
 
 
 def _layer_norm_backward(

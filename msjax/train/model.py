@@ -26,6 +26,7 @@ from msjax.train.inputs import arrange
 from msjax.train.loop import Loop
 from msjax.train.metrics import Accuracy
 from msjax.train.placement import Placement
+from msjax.train.stepping import Stepper
 from msjax.train.variables import Variables
 
 BatchAxis = int | Mapping[str, int] | None
@@ -86,7 +87,7 @@ class Model:
 
     def _use(self, program: Program) -> None:
         self.program, jit = program, self.placement.jit
-        self._train_step = jit(program.train_step, donate_argnums=0)
+        self._train_step = Stepper(program, self.placement)
         self._gradients, self._apply = jit(program.gradients), jit(program.apply_gradients)
         self._evaluate = jit(partial(_measures, program, self._feed))
         self._trainer: tuple[Any, Any] = None, None  # the last one and its settings

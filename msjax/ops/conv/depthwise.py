@@ -7,19 +7,16 @@ import math
 from functools import partial
 
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from msjax.ops._blocks import CACHED_BYTES, Blocks
 from msjax.ops._fusion import apart
+from msjax.ops._sums import channel_sums
 from msjax.ops._window import Window, total
 from msjax.ops.conv.problem import Problem
 from msjax.ops.conv.xla import adjoint_filter
 
 MAX_INPUTS = 4
-# LLVM vectorises a reduction over the channels only if it can unroll the summed axis in full.
-_MAX_RUN = 16
-_MAX_UNROLLED_PRODUCTS = 72
 
 
 def forward(x: Array, w: Array, problem: Problem) -> Array:
@@ -50,7 +47,7 @@ def grad_filter(dy: Array, x: Array, problem: Problem) -> Array:
     def block(dy: Array, x: Array) -> Array:
         products = [tap * dy for tap in problem.window.taps(x)]
         rows = (products[start : start + width] for start in range(0, len(products), width))
-        return jnp.concatenate([_channel_sums(row) for row in rows])
+        return jnp.concatenate([channel_sums(row) for row in rows])
 
     sample_bytes = 8 * math.prod(problem.window.size) * dy.shape[3]
     blocks = Blocks(problem.batch, sample_bytes, min(CACHED_BYTES, problem.workspace_limit))
@@ -71,20 +68,3 @@ def _per_filter(x: Array, problem: Problem) -> list[Array]:
         return [jnp.repeat(channel, problem.outputs, axis=3) for channel in channels]
 
     return planes(x) if problem.inputs == 1 else apart(planes, x)
-
-
-def _channel_sums(arrays: list[Array]) -> Array:
-    """Sum each array over all but its channels, in one pass that stores none of them."""
-    batch, height, width, channels = arrays[0].shape
-    longest = max(min(_MAX_RUN, _MAX_UNROLLED_PRODUCTS // len(arrays)), 4)
-    run = -(-width // -(-width // longest))
-    whole = width - width % run
-
-    def sums(start: int, stop: int, run: int) -> Array:
-        runs = [a[:, :, start:stop].reshape(batch, height, -1, run, channels) for a in arrays]
-        zeros = [np.zeros((), arrays[0].dtype)] * len(runs)
-        partial = lax.reduce(runs, zeros, lambda a, b: list(map(lax.add, a, b)), (3,))
-        return jnp.stack([part.sum((0, 1, 2)) for part in partial])
-
-    result = sums(0, whole, run)
-    return result if whole == width else result + sums(whole, width, width - whole)
