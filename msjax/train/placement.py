@@ -41,7 +41,7 @@ class Placement:
             placed.append(self._put(np.asarray(array), spec))
         return placed
 
-    def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    def jit(self, function: Callable[..., Any], **options: Any) -> jax.stages.Wrapped:
         """Compile `function` so that every process can read its results."""
         if self.mesh is not None:
             options["out_shardings"] = NamedSharding(self.mesh, PartitionSpec())

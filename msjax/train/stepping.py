@@ -25,13 +25,15 @@ class Stepper:
     def __init__(self, program: Program, placement: Placement) -> None:
         self._placement, self._traced = placement, jax.jit(program.train_step_with_activations)
         self._step = placement.jit(self._recycling, donate_argnums=(0, 2), keep_unused=True)
-        self._buffers: list[Array] | None = None
+        self._buffers: dict[Any, list[Array]] = {}  # for the last batch's shapes alone
 
     def __call__(self, state: State, batch: Sequence[Any]) -> tuple[State, Array]:
-        buffers, self._buffers = self._buffers, None  # a call that fails may have used them up
+        shapes = tuple(array.shape for array in batch)
+        buffers = self._buffers.pop(shapes, None)
         if buffers is None:
             buffers = self._allocate(state, batch)
-        state, loss, self._buffers = self._step(state, batch, buffers)
+        state, loss, buffers = self._step(state, batch, buffers)
+        self._buffers = {shapes: buffers}
         return state, loss
 
     def compile(self, state: State, batch: Sequence[Any]) -> jax.stages.Compiled:
@@ -40,9 +42,7 @@ class Stepper:
 
     def _allocate(self, state: State, batch: Sequence[Any]) -> list[Array]:
         kept = self._worth_keeping(self._traced.eval_shape(state, batch)[2])
-        return [
-            jax.device_put(np.zeros(array.shape, array.dtype), may_alias=False) for array in kept
-        ]
+        return jax.device_put([np.zeros(a.shape, a.dtype) for a in kept], may_alias=False)
 
     def _recycling(self, state: State, batch: Sequence[Array], buffers: list[Array]) -> Any:
         state, loss, activations = self._traced(state, batch)
