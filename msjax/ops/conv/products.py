@@ -59,8 +59,12 @@ def grad_input(dy: Array, w: Array, problem: Problem) -> Array:
 
 def grad_filter(dy: Array, x: Array, problem: Problem) -> Array:
     def block(dy: Array, x: Array) -> Array:
-        rows = dy.reshape(-1, problem.outputs)
-        return jnp.dot(_patches(x, problem.window).T, rows, precision=problem.precision)
+        left, right = _patches(x, problem.window), dy.reshape(-1, problem.outputs)
+        # The narrower operand is faster on the left. The barrier keeps XLA from swapping them.
+        swaps = left.shape[1] > right.shape[1]
+        left, right = (right, left) if swaps else (left, right)
+        dw = lax.optimization_barrier(jnp.dot(left.T, right, precision=problem.precision))
+        return dw.T if swaps else dw
 
     dw = blocks(problem).sum(block, dy, x)
     return dw.reshape(*problem.window.kernel, problem.inputs, problem.outputs)
