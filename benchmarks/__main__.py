@@ -65,7 +65,8 @@ def run_models(measure, files, *rest):
 
 
 def run_startup(files):
-    report.header(["file"], ["first step, s", "from the cache, s", "host time of a step, µs"])
+    host = ["host time of a step, µs", "of a bare `jit` call, µs"]
+    report.header(["file"], ["first step, s", "from the cache, s", *host])
     rows = [startup.measure(name, path) for name, path in files.items()]
     for name, *figures in map(dict.values, rows):
         report.line(name, *map(report.number, figures))

@@ -9,6 +9,7 @@ from benchmarks.kernel_cases import normal
 from benchmarks.race import Contender, race, require_agreement, timed
 
 SCAN_STEPS = 2
+TINY_ELEMENTS = 10_000  # below this, a time is mostly the cost of a call
 
 
 def in_jax(function, arguments, dy, mode):
@@ -60,4 +61,5 @@ def measure(case, dtype, mode):
     results["PyTorch"] = list(map(frameworks.array, contenders["PyTorch"].run()))
     require_agreement(results, frameworks.TOLERANCES[dtype])
     del results
-    return {"family": case.family, "work": case.label, "contenders": race(contenders)}
+    row = {"family": case.family, "work": case.label, "tiny": wide[0].size < TINY_ELEMENTS}
+    return row | {"contenders": race(contenders)}

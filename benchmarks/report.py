@@ -1,6 +1,5 @@
 """Results as Markdown tables and as a chart."""
 
-import itertools
 import math
 import statistics
 
@@ -58,12 +57,15 @@ def show_model(row):
 
 
 def by_family(rows):
-    """Each family's speedups over each peer, and then those of all rows."""
-    grouped = itertools.groupby(sorted(rows, key=lambda r: r["family"]), lambda r: r["family"])
-    families = {name: list(group) for name, group in grouped} | {"all kernels": rows}
+    """The speedups over each peer, by family. Tiny shapes would flatter msjax, so they go apart."""
+    families, sizeable = {}, [row for row in rows if not row["tiny"]]
+    for row in sizeable:
+        families.setdefault(row["family"], []).append(row)
+    families |= {"all of these": sizeable, "tiny shapes": [row for row in rows if row["tiny"]]}
     return {
         name: {peer: [speedups(r)["msjax"][peer] for r in group] for peer in ("stock", "PyTorch")}
-        for name, group in families.items()
+        for name, group in (families | {"all shapes": rows}).items()
+        if group
     }
 
 
@@ -80,6 +82,7 @@ def chart(results, path):
     if kernels := results.get("kernels float32"):
         for name, peers in by_family(kernels).items():
             bars[name] = {peer: statistics.geometric_mean(ratios) for peer, ratios in peers.items()}
+        bars.pop("all shapes")
     for row in results.get("training", []) + results.get("inference", []):
         interface, ratios = next(iter(speedups(row).items()))
         bars[f"{row['work']}: {interface}"] = ratios

@@ -12,7 +12,7 @@ import numpy as np
 
 import msjax
 
-STEPS = 200
+STEPS = 60
 
 
 def batch_for(model):
@@ -27,15 +27,22 @@ def first_step_seconds(path):
 
 
 def host_microseconds(path):
-    """The median time that `train_step` takes to return, with the device idle."""
-    model, times = msjax.load(path), []
+    """The calling thread's median time in `train_step`, and in a bare jitted step."""
+    model = msjax.load(path)
     model.learning_rate, batch = 0, jax.device_put(batch_for(model))
-    for _ in range(STEPS):
-        start = time.perf_counter()
-        loss = model.train_step(*batch)
-        times.append(time.perf_counter() - start)
+    jitted = jax.jit(model.program.train_step, donate_argnums=0)
+
+    def bare(*batch):
+        model.state, loss = jitted(model.state, batch)
+        return loss
+
+    times = {model.train_step: [], bare: []}
+    for step, seconds in list(times.items()) * STEPS:
+        start = time.thread_time()
+        loss = step(*batch)
+        seconds.append(time.thread_time() - start)
         loss.block_until_ready()
-    return 1e6 * np.median(times)
+    return [1e6 * np.median(seconds) for seconds in times.values()]
 
 
 def measure(name, path):
@@ -45,7 +52,8 @@ def measure(name, path):
         environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         command = [sys.executable, "-m", __name__, path]
         cold, cached = (json.loads(subprocess.check_output(command, env=environment)) for _ in "12")
-    return {"work": name, "cold_s": cold, "cached_s": cached, "host_us": host_microseconds(path)}
+    host, bare = host_microseconds(path)
+    return {"work": name, "cold_s": cold, "cached_s": cached, "host_us": host, "bare_us": bare}
 
 
 if __name__ == "__main__":

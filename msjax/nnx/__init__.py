@@ -8,7 +8,8 @@ except ImportError as error:
         'as in `pip install ".[flax]"`'
     ) from error
 
-from msjax.nnx.conv import Conv, ConvTranspose, accelerate
+from msjax.nnx.acceleration import accelerate
+from msjax.nnx.conv import Conv, ConvTranspose
 from msjax.nnx.imported import Imported, load
 from msjax.nnx.norm import BatchNorm, LayerNorm
 from msjax.nnx.pool import AvgPool, MaxPool

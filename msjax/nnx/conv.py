@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -13,18 +13,8 @@ from msjax import ops
 from msjax.errors import ArgumentError
 from msjax.nnx._images import on_images, planar, spatial
 
-M = TypeVar("M", bound=nnx.Module)
-
 # A transposed filter has its inputs last.
 _LECUN_TRANSPOSED = nnx.initializers.lecun_normal(in_axis=-1, out_axis=-2)
-
-
-def accelerate(model: M) -> M:
-    """Put every `nnx.Conv` in `model` on msjax's kernels, in place. Its state does not change."""
-    for _, module in nnx.iter_modules(model):
-        if isinstance(module, nnx.Conv) and module.conv_general_dilated is lax.conv_general_dilated:
-            module.conv_general_dilated = ops.conv_general_dilated
-    return model
 
 
 class Conv(nnx.Conv):

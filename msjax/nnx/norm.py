@@ -9,10 +9,10 @@ from jax import Array, lax
 from msjax import ops
 
 
-def _operands(layer: Any, x: Array) -> tuple[Array, Array, Array]:
-    """x in the dtype to compute in, the scale and the offset."""
+def _operands(layer: Any, x: Array, *statistics: Array) -> tuple[Array, Array, Array]:
+    """x in the dtype to compute in, which `statistics` have a say in, the scale and the offset."""
     scale, bias = (None if p is None else p[...] for p in (layer.scale, layer.bias))
-    x, scale, bias = layer.promote_dtype((x, scale, bias), dtype=layer.dtype)
+    x, scale, bias, *_ = layer.promote_dtype((x, scale, bias, *statistics), dtype=layer.dtype)
     ones = jnp.ones(x.shape[-1], x.dtype)
     return x, ones if scale is None else scale, 0 * ones if bias is None else bias
 
@@ -36,7 +36,8 @@ class BatchNorm(nnx.BatchNorm):
             or x.ndim < 2
         ):
             return super().__call__(x, use_running_average, mask=mask)
-        y, *moments = ops.batch_norm(*_operands(self, x), epsilon=self.epsilon)
+        operands = _operands(self, x, self.mean[...], self.var[...])
+        y, *moments = ops.batch_norm(*operands, epsilon=self.epsilon)
         for moving, new in zip((self.mean, self.var), lax.stop_gradient(moments), strict=True):
             moving[...] = self.momentum * moving[...] + (1 - self.momentum) * new
         return y

@@ -27,13 +27,22 @@ def test_accelerate_changes_the_kernels_and_nothing_else(rng):
         rngs = nnx.Rngs(0)
         return nnx.Sequential(
             nnx.Conv(2, 4, (3, 3), padding="REFLECT", rngs=rngs),
+            nnx.BatchNorm(4, rngs=rngs),
+            nnx.LayerNorm(4, rngs=rngs),
             nnx.Conv(4, 4, 3, 2, feature_group_count=4, rngs=rngs),
         )
 
     stock, fast, x = build(), layers.accelerate(build()), normal(rng, 2, 5, 6, 2)
     assert jax.tree.structure(nnx.state(fast)) == jax.tree.structure(nnx.state(stock))
     assert_close(output_and_gradients(fast, x), output_and_gradients(stock, x), 1e-4)
-    assert "conv2d" in str(jax.make_jaxpr(fast)(x))
+    assert_close(nnx.state(fast), nnx.state(stock))
+    traced = str(jax.make_jaxpr(lambda model: model(x))(fast))
+    assert all(name in traced for name in ("conv2d", "batch_norm", "layer_norm"))
+
+
+def test_batch_norm_has_the_dtype_of_flax():
+    x, options = jnp.ones((2, 3), "bfloat16"), {"param_dtype": "bfloat16", "rngs": nnx.Rngs(0)}
+    assert layers.BatchNorm(3, **options)(x).dtype == nnx.BatchNorm(3, **options)(x).dtype
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 from functools import partial
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from msjax import MsjaxError, ops
 from msjax.ops import _window
-from msjax.ops.conv import problem, select
+from msjax.ops.conv import problem, products, select
 from tests.helpers import assert_close, normal, torch_value_and_gradients, value_and_gradients
 
 
@@ -22,7 +23,8 @@ def convolutions(draw, algorithm=None):
     winograd = str(algorithm).startswith("winograd")
     sides = [3, 5] if algorithm == "winograd2" else [3]
     kernel = (draw(st.sampled_from(sides)),) * 2 if winograd else draw(pairs(1, 4))
-    stride, dilation = ((1, 1), (1, 1)) if winograd else (draw(pairs(1, 3)), draw(pairs(1, 2)))
+    stride = (1, 1) if winograd or algorithm == "adjoint" else draw(pairs(1, 3))
+    dilation = (1, 1) if winograd else draw(pairs(1, 2))
     groups, outputs = draw(pairs(1, 3))
     inputs = draw(st.integers(1, 3))
     size = [(k - 1) * d + draw(st.integers(1, 7)) for k, d in zip(kernel, dilation, strict=True)]
@@ -100,6 +102,39 @@ def test_the_paths_for_large_inputs(monkeypatch, rng, algorithm, groups, stride)
     assert "scan" in str(jax.make_jaxpr(jax.vjp(ours, *arguments)[1])(dy))
     want = value_and_gradients(partial(ops.conv2d.reference, **options), arguments, dy)
     assert_close(value_and_gradients(ours, arguments, dy), want, 1e-4)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_filter_gradient_whose_patches_would_not_fit(rng, groups):
+    x, dy = normal(rng, 1, 21, 23, 24), normal(rng, 1, 7, 23, 2)
+    options = {"stride": (2, 1), "dilation": (2, 1), "padding": (2, 3), "groups": groups}
+    arguments = dy, x, (7, 7, 24 // groups, 2)
+    assert not products.fits(problem.Problem.of(x.shape, arguments[2], precision=None, **options))
+    got = ops.conv2d_grad_filter(*arguments, algorithm="products", **options)
+    assert_close(got, ops.conv2d_grad_filter.reference(*arguments, **options))
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "chosen"),
+    [
+        ((8, 16, 16, 32), (3, 3, 32, 32), {"winograd4"}),
+        ((16, 32, 32, 1), (5, 5, 1, 6), {"depthwise", "pixels"}),
+        ((8, 24, 24, 16), (3, 3, 16, 4), {"adjoint"}),
+        ((40, 8, 8, 16), (3, 3, 16, 16), {"xla"}),
+        ((2, 9, 9, 32), (3, 3, 4, 32), {"depthwise"}),
+    ],
+)
+def test_the_default_choices_are_right(rng, x_shape, w_shape, chosen):
+    options = {"padding": "same", "groups": x_shape[3] // w_shape[2]}
+    sizes = problem.Problem.of(x_shape, w_shape, 1, dilation=1, precision=None, **options)
+    assert {select.fastest_on_cpu(which, sizes) for which in get_args(select.Pass)} == chosen
+    arguments, dy = (normal(rng, *x_shape), normal(rng, *w_shape)), normal(rng, *sizes.y_shape)
+    got, want = (
+        value_and_gradients(partial(conv, **options), arguments, dy)
+        for conv in (ops.conv2d, ops.conv2d.reference)
+    )
+    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert np.abs(ours - theirs).max() < 1e-5 * np.abs(theirs).max()
 
 
 @pytest.mark.parametrize("algorithm", select.ALGORITHMS)

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -29,6 +30,20 @@ def test_a_large_offset_does_not_cancel_the_variance():
     y, (dx, _, _) = value_and_gradients(normalised, arguments, np.float32([[1], [0], [0]]))
     assert_close(y.ravel(), np.array([-1.224736, 0, 1.224736]))
     assert_close(dx.ravel(), np.array([0.204132, -0.408245, 0.204113]))
+
+
+@pytest.mark.parametrize("shape", [(4, 40, 40, 24), (3, 1999, 23)])
+def test_one_pass_over_a_large_input_is_accurate(rng, shape):
+    """With a large offset, and with first rows that are no fair sample of the rest."""
+    x, scale = normal(rng, *shape) + 1000, normal(rng, shape[-1])
+    x[:, : shape[1] // 16] += 50
+    cotangents = normal(rng, *shape), scale[::-1], scale
+    got = value_and_gradients(ops.batch_norm, (x, scale, scale), cotangents)
+    with jax.enable_x64(True):
+        wide = jax.tree.map(np.float64, ((x, scale, scale), cotangents))
+        want = jax.device_get(value_and_gradients(ops.batch_norm.reference, *wide))
+    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert np.abs(np.asarray(ours) - theirs).max() < 2e-5 * np.abs(theirs).max()
 
 
 def test_one_value_per_channel():

@@ -45,8 +45,8 @@ def conv2d(
     """Convolve `x [N, H, W, I]` with `w [kh, kw, I / groups, O]`, giving `[N, Ho, Wo, O]`.
 
     Sizes are an int or `(h, w)`. `padding` is "same", "valid", an int, `(h, w)` or
-    `((top, bottom), (left, right))`. `algorithm` forces "xla", "products", "pixels",
-    "depthwise", "winograd2" or "winograd4"; by default each pass takes the fastest.
+    `((top, bottom), (left, right))`. `algorithm` forces "xla", "products", "adjoint",
+    "pixels", "depthwise", "winograd2" or "winograd4"; by default each pass takes the fastest.
     """
     problem = Problem.of(x.shape, w.shape, stride, padding, dilation, groups, precision)
     return _plain(xla.forward, x, w, problem)

@@ -44,7 +44,7 @@ def _kernel(name: str, which: Pass, problem: Problem) -> _Kernel:
     kernel = getattr(select.ALGORITHMS[name], which)
     if (name, which) == ("xla", "grad_filter"):
         kernel = _xla_grad_filter
-    if problem.groups > 1 and name in ("xla", "products", "pixels"):
+    if problem.groups > 1 and name not in ("depthwise", *select.WINOGRAD):
         kernel = partial(_in_blocks, which, partial(_by_group, kernel, name != "xla"), 2)
     elif name == "depthwise" and problem.inputs > 1:
         kernel = partial(_in_blocks, which, kernel, problem.inputs + 1)

@@ -12,15 +12,22 @@ from msjax.ops._window import Axis, Window, total
 from msjax.ops.conv.problem import Problem
 
 
-def blocks(problem: Problem, copies: int = 2) -> Blocks:
+def fits(problem: Problem, copies: int = 2) -> bool:
+    """Whether all the patches fit the memory limit, or else blocks large enough to be fast."""
+    blocks = _blocks(problem, copies)
+    block_bytes = blocks.size * copies * _patch_bytes(problem)
+    return block_bytes <= problem.workspace_limit and (blocks.count == 1 or block_bytes > 1 << 20)
+
+
+def _blocks(problem: Problem, copies: int = 2) -> Blocks:
     """Blocks that hold `copies` of the patches: joining them from slices takes a second one."""
     filter_bytes = 4 * math.prod(problem.w_shape)
     # Every block passes over the whole filter, so a large filter wants large blocks.
     budget = min(max(CACHED_BYTES, 2 * filter_bytes), problem.workspace_limit)
-    return Blocks(problem.batch, copies * patch_bytes(problem), budget)
+    return Blocks(problem.batch, copies * _patch_bytes(problem), budget)
 
 
-def patch_bytes(problem: Problem) -> int:
+def _patch_bytes(problem: Problem) -> int:
     """The size of one sample's patches, unless they are the sample itself."""
     window = problem.window
     if window.tap_count == 1 and window.out == window.size:
@@ -35,7 +42,7 @@ def forward(x: Array, w: Array, problem: Problem) -> Array:
         y = jnp.dot(_patches(x, problem.window), matrix, precision=problem.precision)
         return y.reshape(len(x), *problem.window.out, problem.outputs)
 
-    return blocks(problem).map(block, x)
+    return _blocks(problem).map(block, x)
 
 
 def grad_input(dy: Array, w: Array, problem: Problem) -> Array:
@@ -54,20 +61,37 @@ def grad_input(dy: Array, w: Array, problem: Problem) -> Array:
             )
         )
 
-    return blocks(problem, copies=1).map(block, dy)
+    return _blocks(problem, copies=1).map(block, dy)
 
 
 def grad_filter(dy: Array, x: Array, problem: Problem) -> Array:
-    def block(dy: Array, x: Array) -> Array:
-        left, right = _patches(x, problem.window), dy.reshape(-1, problem.outputs)
+    window = problem.window
+
+    def outer(patches: Array, dy: Array) -> Array:
+        left, right = (array.reshape(-1, array.shape[-1]) for array in (patches, dy))
         # The narrower operand is faster on the left. The barrier keeps XLA from swapping them.
         swaps = left.shape[1] > right.shape[1]
         left, right = (right, left) if swaps else (left, right)
         dw = lax.optimization_barrier(jnp.dot(left.T, right, precision=problem.precision))
         return dw.T if swaps else dw
 
-    dw = blocks(problem).sum(block, dy, x)
-    return dw.reshape(*problem.window.kernel, problem.inputs, problem.outputs)
+    def by_tap(dy: Array, x: Array) -> Array:
+        padded, span = window.pad(x), [(axis.out - 1) * axis.stride + 1 for axis in window]
+
+        def one(corner: Array) -> Array:
+            start = jnp.pad(corner, 1)
+            tap = lax.dynamic_slice(padded, start, (len(x), *span, problem.inputs))
+            return outer(tap[:, :: window.rows.stride, :: window.columns.stride], dy)
+
+        corners = np.array(list(np.ndindex(window.kernel))) * window.dilation
+        return lax.map(one, corners.astype(np.uint32))
+
+    if fits(problem):
+        dw = _blocks(problem).sum(lambda dy, x: outer(_patches(x, window), dy), dy, x)
+    else:
+        sample_bytes = 8 * math.prod(problem.x_shape[1:])
+        dw = Blocks(problem.batch, sample_bytes, problem.workspace_limit).sum(by_tap, dy, x)
+    return dw.reshape(*window.kernel, problem.inputs, problem.outputs)
 
 
 def _patches(x: Array, window: Window) -> Array:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import jax
 from jax import lax
 
-from msjax.ops.conv import depthwise, pixels, products, xla
+from msjax.ops.conv import adjoint, depthwise, pixels, products, xla
 from msjax.ops.conv.problem import Problem
 from msjax.ops.conv.winograd import Winograd
 
@@ -16,6 +16,7 @@ WINOGRAD = {"winograd2": Winograd(2), "winograd4": Winograd(4)}
 ALGORITHMS: dict[str, Any] = {
     "xla": xla,
     "products": products,
+    "adjoint": adjoint,
     "pixels": pixels,
     "depthwise": depthwise,
     **WINOGRAD,
@@ -31,13 +32,15 @@ _MAX_UNROLLED_TAPS = 169
 # transform, to start a Winograd pass at all, and to do one multiply-add directly.
 _TRANSFORM_COST, _START_COST = 50, 10**7
 _DIRECT_COST, _SLOW_DIRECT_COST = 1.15, 1.9
-# Below this many multiply-adds, a check for infinities costs more than merging pixels saves.
-_MIN_MERGED_WORK = 10**6
+# Below this many multiply-adds, rearranging the arrays costs more than it saves.
+_MIN_REARRANGED_WORK = 10**6
 
 
 def applies(algorithm: str, problem: Problem) -> bool:
     if algorithm in WINOGRAD:
         return WINOGRAD[algorithm].applies(problem.window)
+    if algorithm == "adjoint":
+        return problem.window.stride == (1, 1)
     return algorithm != "depthwise" or problem.inputs <= depthwise.MAX_INPUTS
 
 
@@ -53,6 +56,8 @@ def fastest_on_cpu(which: Pass, problem: Problem) -> str:
         return winograd
     if inputs == 1 and problem.outputs <= 8 and which == "forward":
         return "depthwise"
+    if _adjoint_pays(which, problem) and products.fits(problem.reversed()):
+        return "adjoint"
     if _merging_pays(which, problem) and _patches_fit(which, pixels.merged(problem)):
         return "pixels"
     return "products" if _products_pay(which, problem) and _patches_fit(which, problem) else "xla"
@@ -62,34 +67,47 @@ def _merging_pays(which: Pass, problem: Problem) -> bool:
     columns, inputs, outputs = problem.window.columns, problem.inputs, problem.outputs
     if problem.groups > 1 or columns.dilation > 1 or columns.kernel <= 2 * columns.stride:
         return False
-    if problem.multiply_adds < _MIN_MERGED_WORK:
+    if problem.multiply_adds < _MIN_REARRANGED_WORK:
         return False
     if which == "forward":
         return inputs <= 4 and outputs <= NARROW
     return inputs < 12 if which == "grad_input" else inputs == 1 and outputs <= 8
 
 
+def _adjoint_pays(which: Pass, problem: Problem) -> bool:
+    if not applies("adjoint", problem) or 2 * problem.outputs > problem.inputs:
+        return False
+    if problem.multiply_adds < _MIN_REARRANGED_WORK:
+        return False
+    if which == "forward":
+        return problem.outputs <= NARROW and problem.window.tap_count <= 9
+    return which == "grad_filter" or problem.inputs < 32
+
+
 def _products_pay(which: Pass, problem: Problem) -> bool:
-    """XLA's convolution needs no patches. But it is slow for few channels, for very many and for
-    few pixels, and it multiplies the zeros that a stride leaves in dy."""
-    inputs, outputs = problem.inputs, problem.outputs
-    strided = problem.window.stride != (1, 1)
+    """XLA's convolution needs no patches, which cost the more, the fewer outputs share them.
+
+    But it is slow for few channels, for very many and for few pixels. It multiplies the zeros
+    that a stride leaves in dy, and sums a filter's gradient over a small batch poorly.
+    """
+    window, inputs, outputs = problem.window, problem.inputs, problem.outputs
+    strided, is_shared = window.stride != (1, 1), outputs >= min(inputs, 64)
     is_serial = WIDE_IS_SERIAL and max(inputs, outputs) > NARROW
-    if inputs >= 256 or (inputs >= 32 and math.prod(problem.y_shape[:3]) <= 256):
+    has_few_pixels = math.prod(problem.y_shape[:3]) <= 256 or any(a.size < a.extent for a in window)
+    if is_shared and (inputs >= 256 or (inputs > NARROW and has_few_pixels)):
         return True
     if which == "grad_input":
-        return strided or (inputs <= 4 and problem.multiply_adds >= _MIN_MERGED_WORK)
+        return strided or (inputs < 8 and problem.multiply_adds >= _MIN_REARRANGED_WORK)
     if which == "grad_filter":
-        return is_serial or (strided and (inputs >= 32 or inputs <= 4))
-    return (strided and inputs >= (NARROW if is_serial else 96)) or (inputs <= 4 and outputs < 32)
+        return is_serial or (strided and (inputs >= 32 or inputs <= 4 or problem.batch < 8))
+    is_wide = inputs >= (NARROW if is_serial else 96)
+    return (strided and is_wide and is_shared) or (inputs <= 4 and outputs < 32)
 
 
 def _patches_fit(which: Pass, problem: Problem) -> bool:
-    """Whether all the patches fit the memory limit, or else blocks large enough to be fast."""
-    copies = 1 if which == "grad_input" else 2
-    blocks = products.blocks(problem, copies)
-    block_bytes = blocks.size * copies * products.patch_bytes(problem)
-    return block_bytes <= problem.workspace_limit and (blocks.count == 1 or block_bytes > 1 << 20)
+    if which == "grad_filter" and problem.inputs > NARROW:
+        return True  # it can go tap by tap
+    return products.fits(problem, copies=1 if which == "grad_input" else 2)
 
 
 def _paying_winograd(which: Pass, problem: Problem) -> str | None:
