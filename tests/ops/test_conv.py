@@ -25,7 +25,7 @@ def convolutions(draw, algorithm=None):
     kernel = (draw(st.sampled_from(sides)),) * 2 if winograd else draw(pairs(1, 4))
     stride = (1, 1) if winograd or algorithm == "adjoint" else draw(pairs(1, 3))
     dilation = (1, 1) if winograd else draw(pairs(1, 2))
-    groups, outputs = draw(pairs(1, 3))
+    groups, outputs = draw(st.sampled_from([1, 2, 3, 9])), draw(st.integers(1, 3))
     inputs = draw(st.integers(1, 3))
     size = [(k - 1) * d + draw(st.integers(1, 7)) for k, d in zip(kernel, dilation, strict=True)]
     options = {"stride": stride, "dilation": dilation, "groups": groups}
@@ -120,7 +120,7 @@ def test_a_filter_gradient_whose_patches_would_not_fit(rng, groups):
         ((8, 16, 16, 32), (3, 3, 32, 32), {"winograd4"}),
         ((16, 32, 32, 1), (5, 5, 1, 6), {"depthwise", "pixels"}),
         ((8, 24, 24, 16), (3, 3, 16, 4), {"adjoint"}),
-        ((40, 8, 8, 16), (3, 3, 16, 16), {"xla"}),
+        ((40, 8, 8, 8), (3, 3, 8, 8), {"xla"}),
         ((2, 9, 9, 32), (3, 3, 4, 32), {"depthwise"}),
     ],
 )

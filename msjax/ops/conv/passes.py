@@ -1,7 +1,7 @@
 """Runs one pass of a convolution: by an algorithm for the platform, with its groups and dtypes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
@@ -16,6 +16,7 @@ from msjax.ops.conv.problem import Problem
 from msjax.ops.conv.select import Pass
 
 _Kernel = Callable[..., Array]  # of two operands and their `problem`
+_MAX_UNROLLED_GROUPS = 8
 
 
 def run(which: Pass, a: Array, b: Array, problem: Problem, algorithm: str | None) -> Array:
@@ -43,7 +44,7 @@ def run(which: Pass, a: Array, b: Array, problem: Problem, algorithm: str | None
 def _kernel(name: str, which: Pass, problem: Problem) -> _Kernel:
     kernel = getattr(select.ALGORITHMS[name], which)
     if (name, which) == ("xla", "grad_filter"):
-        kernel = _xla_grad_filter
+        kernel = partial(kernel, canonical=True)
     if problem.groups > 1 and name not in ("depthwise", *select.WINOGRAD):
         kernel = partial(_in_blocks, which, partial(_by_group, kernel, name != "xla"), 2)
     elif name == "depthwise" and problem.inputs > 1:
@@ -53,21 +54,16 @@ def _kernel(name: str, which: Pass, problem: Problem) -> _Kernel:
     return kernel
 
 
-def _xla_grad_filter(dy: Array, x: Array, problem: Problem) -> Array:
-    kernel = partial(xla.grad_filter, problem=problem, canonical=True)
-    if select.WIDE_IS_SERIAL and problem.inputs > 8 and problem.outputs <= select.NARROW:
-        # Here the samples are the channels, and narrow blocks of them use every thread.
-        return Blocks(len(x), 1, select.NARROW).sum(kernel, dy, x)
-    return kernel(dy, x)
-
-
 def _by_group(kernel: _Kernel, at_once: bool, a: Array, b: Array, problem: Problem) -> Array:
     """In all three passes the last axis of both operands, and of the result, holds the groups."""
-    split = [jnp.moveaxis(c.reshape(*c.shape[:3], problem.groups, -1), 3, 0) for c in (a, b)]
 
-    def one(group: list[Array]) -> Array:
+    def one(group: Sequence[Array]) -> Array:
         return kernel(group[0], group[1], problem)
 
+    if problem.groups <= _MAX_UNROLLED_GROUPS:
+        groups = zip(*(jnp.split(c, problem.groups, 3) for c in (a, b)), strict=True)
+        return jnp.concatenate(list(map(one, groups)), 3)
+    split = [jnp.moveaxis(c.reshape(*c.shape[:3], problem.groups, -1), 3, 0) for c in (a, b)]
     result = jax.vmap(one)(split) if at_once else lax.map(one, split)
     return jnp.moveaxis(result, 0, 3).reshape(*result.shape[1:4], -1)
 

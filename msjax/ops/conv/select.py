@@ -24,14 +24,14 @@ ALGORITHMS: dict[str, Any] = {
 
 # XLA hands convolutions of more channels than this to YNNPACK, which before jax 0.11 runs them
 # on one thread.
-NARROW = 16
-WIDE_IS_SERIAL = jax.__version_info__ < (0, 11)
+_NARROW = 16
+_WIDE_IS_SERIAL = jax.__version_info__ < (0, 11)
 
 _MAX_UNROLLED_TAPS = 169
 # In multiply-adds of a large matrix product: what it costs to move one float through a Winograd
 # transform, to start a Winograd pass at all, and to do one multiply-add directly.
 _TRANSFORM_COST, _START_COST = 50, 10**7
-_DIRECT_COST, _SLOW_DIRECT_COST = 1.15, 1.9
+_DIRECT_COST, _SLOW_DIRECT_COST = 1.2, 1.9
 # Below this many multiply-adds, rearranging the arrays costs more than it saves.
 _MIN_REARRANGED_WORK = 10**6
 
@@ -70,7 +70,7 @@ def _merging_pays(which: Pass, problem: Problem) -> bool:
     if problem.multiply_adds < _MIN_REARRANGED_WORK:
         return False
     if which == "forward":
-        return inputs <= 4 and outputs <= NARROW
+        return inputs <= 4 and outputs <= _NARROW
     return inputs < 12 if which == "grad_input" else inputs == 1 and outputs <= 8
 
 
@@ -80,7 +80,7 @@ def _adjoint_pays(which: Pass, problem: Problem) -> bool:
     if problem.multiply_adds < _MIN_REARRANGED_WORK:
         return False
     if which == "forward":
-        return problem.outputs <= NARROW and problem.window.tap_count <= 9
+        return problem.outputs <= _NARROW and problem.window.tap_count <= 9
     return which == "grad_filter" or problem.inputs < 32
 
 
@@ -92,20 +92,21 @@ def _products_pay(which: Pass, problem: Problem) -> bool:
     """
     window, inputs, outputs = problem.window, problem.inputs, problem.outputs
     strided, is_shared = window.stride != (1, 1), outputs >= min(inputs, 64)
-    is_serial = WIDE_IS_SERIAL and max(inputs, outputs) > NARROW
+    is_serial = _WIDE_IS_SERIAL and max(inputs, outputs) > _NARROW
     has_few_pixels = math.prod(problem.y_shape[:3]) <= 256 or any(a.size < a.extent for a in window)
-    if is_shared and (inputs >= 256 or (inputs > NARROW and has_few_pixels)):
+    if is_shared and (inputs >= 256 or (inputs > _NARROW and has_few_pixels)):
         return True
     if which == "grad_input":
         return strided or (inputs < 8 and problem.multiply_adds >= _MIN_REARRANGED_WORK)
     if which == "grad_filter":
+        is_serial = is_serial or (_WIDE_IS_SERIAL and inputs > 8)  # the samples are the channels
         return is_serial or (strided and (inputs >= 32 or inputs <= 4 or problem.batch < 8))
-    is_wide = inputs >= (NARROW if is_serial else 96)
+    is_wide = inputs >= (_NARROW if is_serial else 96)
     return (strided and is_wide and is_shared) or (inputs <= 4 and outputs < 32)
 
 
 def _patches_fit(which: Pass, problem: Problem) -> bool:
-    if which == "grad_filter" and problem.inputs > NARROW:
+    if which == "grad_filter" and problem.inputs > 8:
         return True  # it can go tap by tap
     return products.fits(problem, copies=1 if which == "grad_input" else 2)
 
@@ -121,8 +122,8 @@ def _paying_winograd(which: Pass, problem: Problem) -> str | None:
         per_point = tiles * pairs + _TRANSFORM_COST * (tiles * channels + pairs)
         return _START_COST + problem.groups * variant.side(window) ** 2 * per_point
 
-    is_wide = max(problem.inputs, problem.outputs) > NARROW
-    is_slow = is_wide and (WIDE_IS_SERIAL or which == "grad_filter")
+    is_wide = max(problem.inputs, problem.outputs) > _NARROW
+    is_slow = is_wide and (_WIDE_IS_SERIAL or which == "grad_filter")
     direct = problem.multiply_adds * (_SLOW_DIRECT_COST if is_slow else _DIRECT_COST)
     best = min(WINOGRAD, key=cost)
     return best if cost(best) < direct and not _wants_highest(problem.precision) else None

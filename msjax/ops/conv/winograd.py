@@ -95,12 +95,10 @@ class Winograd:
             inputs = _evaluate(of_input, x, self._tiling(window), groups)
             outputs = _evaluate(of_output, dy, output_tiling, groups)
             rows = map(partial(jnp.einsum, "pgti,pgto->pgio"), inputs, outputs)
-            return total(
-                jnp.tensordot(np.kron(weights, of_filter).T.astype(x.dtype), row, 1)
-                for weights, row in zip(of_filter, rows, strict=True)
-            )
+            strips = [jnp.tensordot(of_filter.T.astype(x.dtype), row, 1) for row in rows]
+            return _combine(of_filter.T, strips, 0)
 
-        return jnp.moveaxis(self._blocks(problem).sum(block, dy, x), 1, 2).reshape(problem.w_shape)
+        return jnp.moveaxis(self._blocks(problem).sum(block, dy, x), 2, 3).reshape(problem.w_shape)
 
     def _tiling(self, window: Window) -> Window:
         """The window whose positions are the overlapping input tiles."""
