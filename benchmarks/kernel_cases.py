@@ -187,7 +187,7 @@ def random_case(rng):
         pool("average pool", "avg", batch, size, inputs, window, draw(1, window)),
         lstm(size, batch, inputs, outputs),
         batch_norm(batch, size, inputs),
-        layer_norm(pixels, inputs),
+        layer_norm(pixels, max(inputs, 8)),  # of fewer, the variance in Flax is inexact
     ]
     return cases[rng.integers(len(cases))]
 

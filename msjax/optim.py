@@ -17,6 +17,8 @@ from msjax.errors import ArgumentError
 from msjax.ops._arguments import wide_dtype
 from msjax.ops.optimizer import require_sgd_options
 
+__all__ = ["adam", "adam_weight_decay", "momentum", "sgd"]
+
 Rate = float | Array | Callable[[Array], Any]
 
 

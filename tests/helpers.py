@@ -77,8 +77,8 @@ def torch_value_and_gradients(torch, function, arguments, rng):
 
 
 def python(*arguments, **options):
-    """Run a fresh interpreter."""
-    command = [sys.executable, *map(str, arguments)]
+    """Run a fresh interpreter, with warnings as errors."""
+    command = [sys.executable, "-W", "error", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
 
 

@@ -55,7 +55,7 @@ def explain(
 
 class _Evidence:
     def __init__(self, comparison: Comparison, leaf: int) -> None:
-        self._comparison, self._leaf = comparison, leaf
+        self._comparison = comparison
         self._got, self._want = comparison.got[leaf], comparison.want[leaf]
         self._bounds, self._wrong = comparison.bounds[leaf], comparison.wrong[leaf]
 

@@ -20,7 +20,7 @@ class Neighbourhood:
         self, oracle: Oracle, arrays: Arrays, cotangents: Arrays, bounds: Arrays, radius: float
     ) -> None:
         self._oracle, self._arrays, self._cotangents = oracle, arrays, cotangents
-        self._bounds, self._radius = bounds, radius
+        self._bounds = bounds
         sizes = [magnitude(array) for array in arrays]
         self._steps = [radius * np.where(s > 0, s, min(typical(s) or 1, 1) * 2**-8) for s in sizes]
         self._low = [np.full(array.shape, np.inf) for array in arrays]

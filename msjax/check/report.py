@@ -11,7 +11,7 @@ import numpy as np
 
 
 class Verdict(StrEnum):
-    """From best to worst. The first two are ok."""
+    """What a check concludes, from best to worst. The first two are ok."""
 
     PASS = "pass"
     KINK = "valid at a kink"
@@ -21,10 +21,12 @@ class Verdict(StrEnum):
 
     @property
     def ok(self) -> bool:
+        """Whether the gradient can be trusted."""
         return self in (Verdict.PASS, Verdict.KINK)
 
     @classmethod
     def worst(cls, *verdicts: "Verdict") -> "Verdict":
+        """The worst of them, or inconclusive if there is none."""
         return max(verdicts, key=list(cls).index, default=cls.INCONCLUSIVE)
 
 
@@ -52,13 +54,16 @@ class Finding:
 
     @property
     def share(self) -> float:
+        """The share of the elements that the verdict is about."""
         return self.count / max(math.prod(self.shape), 1)
 
     def to_dict(self) -> dict[str, Any]:
+        """The fields, as JSON can hold them."""
         fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}
         return {name: _plain(value) for name, value in fields.items()} | {"share": self.share}
 
     def lines(self) -> list[str]:
+        """The finding as the report prints it."""
         head = f"{self.name} {self.dtype}{list(self.shape)}: {self.verdict}"
         if self.verdict is Verdict.PASS:
             return [f"{head}, worst error {self.error:.1e}"]
@@ -88,6 +93,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
+        """Whether the verdict is a pass, or valid at a kink."""
         return self.verdict.ok
 
     @property
@@ -99,6 +105,7 @@ class Report:
         return self.ok
 
     def to_dict(self) -> dict[str, Any]:
+        """The report, as JSON can hold it."""
         return {
             "name": self.name,
             "ok": self.ok,

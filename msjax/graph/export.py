@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from msjax.errors import FormatError
-from msjax.graph.fusion import Draft, fuse
+from msjax.graph.folding import Draft, fold
 from msjax.graph.graph import Graph
 from msjax.graph.program import Program
 from msjax.graph.steps import Step, downstream, needed_for
@@ -70,7 +70,7 @@ def inference_file(program: Program, variables: Mapping[str, Any]) -> MetaGraph:
         tensors[index] = tensors[index]._replace(node_type=0).with_array(value)
     nodes = [(graph.file.nodes or ())[step.node]._replace(inputs=step.inputs) for step in steps]
     draft = Draft(nodes, tensors, list(program.roles.predictions))
-    fuse(draft)
+    fold(draft)
     return assemble(graph.file, draft.nodes, draft.tensors, data, draft.outputs)
 
 

@@ -23,7 +23,7 @@ _MAX_STATIC_ELEMENTS = 1 << 20
 
 
 class Graph:
-    """Tensors go by their index in the file; `variables` maps the names of some to that index."""
+    """A file's nodes, ready to run. Tensors go by index, and `variables` maps names to those."""
 
     def __init__(self, file: MetaGraph) -> None:
         self.file, self.tensors = file, file.tensors or ()
@@ -62,6 +62,7 @@ class Graph:
         return TensorSpec(shape, dtype_of(stored.data_type), name=stored.name, format=stored.format)
 
     def initial_variables(self) -> dict[str, np.ndarray]:
+        """The variables as the file stores them, as read-only views."""
         return {name: self.tensors[tensor].array() for name, tensor in self.variables.items()}
 
     def bind(

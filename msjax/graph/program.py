@@ -31,15 +31,17 @@ class State(NamedTuple):
     optimizer: Any = None
 
     def key(self) -> Array:
+        """The random key of the current step."""
         return jax.random.fold_in(jax.random.key(self.random[0]), self.random[1])
 
     def advanced(self, updates: Variables) -> "State":
+        """The state after a step that changed these variables."""
         random = self.random + jnp.array([0, 1], jnp.int32)
         return self._replace(variables={**self.variables, **updates}, random=random)
 
 
 class Program:
-    """A batch is a sequence of arrays in the order of the file's inputs.
+    """A file's pure functions. A batch is a sequence of arrays in the order of its inputs.
 
     Training leaves the variables in `frozen` alone, and the optimizer state of those.
     """
@@ -161,6 +163,7 @@ class Program:
         return self.graph.run(values, [self.loss_tensor(), *self.roles.predictions])[0]
 
     def loss_tensor(self) -> int:
+        """The tensor that holds the loss. An inference file has none, and is refused."""
         if self.roles.loss is None:
             raise UnsupportedError(
                 "this is an inference file, with no loss and no optimizer; use `fine_tune`"

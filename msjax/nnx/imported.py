@@ -26,7 +26,7 @@ def load(
 
 
 class Imported(nnx.Module):
-    """Call it on the file's data inputs, with any number of samples.
+    """A file's network. Call it on the file's data inputs, with any number of samples.
 
     `variables` has the weights as `nnx.Param` and the statistics as `nnx.BatchStat`, by the
     file's names and in its layouts. The graph runs at its own batch size, mapped over the

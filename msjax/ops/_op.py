@@ -48,7 +48,7 @@ class Kernel(Generic[P, R]):
         check: Callable[..., None] | None = None,
     ) -> None:
         functools.update_wrapper(self, function)
-        self._function, self._unbatched, self._check = function, unbatched, check
+        self._function, self._check = function, check
         self._signature = inspect.signature(function)
         parameters = self._signature.parameters
         self._positional = [n for n, p in parameters.items() if p.kind is not p.KEYWORD_ONLY]

@@ -18,7 +18,7 @@ _TANH_SCALE = math.sqrt(2 / math.pi)
 
 @gradient
 def relu_grad(dy: Array, x: Array) -> Array:
-    """`dy` where `x > 0`. y serves as well as x."""
+    """`dy` where `x > 0`. y serves as well as x. Elementwise."""
     return jnp.where(x <= 0, 0, dy)
 
 
@@ -30,7 +30,7 @@ def relu(x: Array) -> Array:
 
 @gradient
 def hard_tanh_grad(dy: Array, x: Array, *, low: float = -1.0, high: float = 1.0) -> Array:
-    """`dy` where `low < x <= high`."""
+    """`dy` where `low < x <= high`. Elementwise."""
     return jnp.where((x <= low) | (x > high), 0, dy)
 
 
@@ -42,7 +42,7 @@ def hard_tanh(x: Array, *, low: float = -1.0, high: float = 1.0) -> Array:
 
 @gradient
 def relu6_grad(dy: Array, x: Array) -> Array:
-    """`dy` where `0 < x <= 6`."""
+    """`dy` where `0 < x <= 6`. Elementwise."""
     return hard_tanh_grad(dy, x, low=0, high=6)
 
 
@@ -54,19 +54,19 @@ def relu6(x: Array) -> Array:
 
 @gradient
 def leaky_relu_grad(dy: Array, x: Array, *, alpha: float = 0.01) -> Array:
-    """`dy` where `x > 0`, else `alpha * dy`."""
+    """`dy` where `x > 0`, else `alpha * dy`. Elementwise."""
     return jnp.where(x > 0, dy, alpha * dy)
 
 
 @pointwise(leaky_relu_grad)
 def leaky_relu(x: Array, *, alpha: float = 0.01) -> Array:
-    """x where `x > 0`, else `alpha * x`."""
+    """x where `x > 0`, else `alpha * x`. Elementwise."""
     return jnp.where(x > 0, x, alpha * x)
 
 
 @gradient
 def elu_grad(dy: Array, y: Array, *, alpha: float = 1.0) -> Array:
-    """`dy` where `y > 0`, else `dy * (y + alpha)`."""
+    """`dy` where `y > 0`, else `dy * (y + alpha)`. Elementwise."""
     if alpha < 0:
         raise ArgumentError(f"with alpha={alpha} below 0, y does not tell the sign of x")
     return jnp.where(y > 0, dy, dy * (y + alpha))
@@ -74,13 +74,13 @@ def elu_grad(dy: Array, y: Array, *, alpha: float = 1.0) -> Array:
 
 @pointwise(elu_grad, from_output=True)
 def elu(x: Array, *, alpha: float = 1.0) -> Array:
-    """x where `x > 0`, else `alpha * (exp(x) - 1)`."""
+    """x where `x > 0`, else `alpha * (exp(x) - 1)`. Elementwise."""
     return jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x)))
 
 
 @gradient
 def sigmoid_grad(dy: Array, y: Array) -> Array:
-    """`dy * y * (1 - y)`."""
+    """`dy * y * (1 - y)`. Elementwise."""
     return dy * y * (1 - y)
 
 
@@ -92,7 +92,7 @@ def sigmoid(x: Array) -> Array:
 
 @gradient
 def tanh_grad(dy: Array, y: Array) -> Array:
-    """`dy * (1 - y ** 2)`."""
+    """`dy * (1 - y ** 2)`. Elementwise."""
     return dy * (1 - y) * (1 + y)
 
 
@@ -104,7 +104,7 @@ def tanh(x: Array) -> Array:
 
 @gradient
 def hard_sigmoid_grad(dy: Array, x: Array) -> Array:
-    """`dy / 6` where `-3 <= x <= 3`."""
+    """`dy / 6` where `-3 <= x <= 3`. Elementwise."""
     return jnp.where(abs(x) > 3, 0, dy / 6)
 
 
@@ -116,7 +116,7 @@ def hard_sigmoid(x: Array) -> Array:
 
 @gradient
 def hard_swish_grad(dy: Array, x: Array) -> Array:
-    """0 below -3, `dy` above 3, and `dy * (2 * x + 3) / 6` from -3 to 3."""
+    """0 below -3, `dy` above 3, and `dy * (2 * x + 3) / 6` from -3 to 3. Elementwise."""
     return jnp.where(x < -3, 0, jnp.where(x > 3, dy, dy * (2 * x + 3) / 6))
 
 
@@ -128,7 +128,7 @@ def hard_swish(x: Array) -> Array:
 
 @gradient
 def swish_grad(dy: Array, x: Array) -> Array:
-    """`dy * sigmoid(x) * (1 + x * sigmoid(-x))`."""
+    """`dy * sigmoid(x) * (1 + x * sigmoid(-x))`. Elementwise."""
     gate = lax.logistic(x)
     return dy * (gate + _gated(x, gate * lax.logistic(-x)))
 
@@ -141,7 +141,7 @@ def swish(x: Array) -> Array:
 
 @gradient
 def softplus_grad(dy: Array, x: Array) -> Array:
-    """`dy * sigmoid(x)`."""
+    """`dy * sigmoid(x)`. Elementwise."""
     return dy * lax.logistic(x)
 
 
@@ -153,7 +153,7 @@ def softplus(x: Array) -> Array:
 
 @gradient
 def gelu_grad(dy: Array, x: Array, *, approximate: bool = False) -> Array:
-    """`dy * (gate(x) + x * gate'(x))`, for the gate of `gelu`."""
+    """`dy * (gate(x) + x * gate'(x))`, for the gate of `gelu`. Elementwise."""
     gate = _gelu_gate(x, approximate)
     if approximate:
         bell = gate * _gelu_gate(-x, approximate)
@@ -165,7 +165,7 @@ def gelu_grad(dy: Array, x: Array, *, approximate: bool = False) -> Array:
 
 @pointwise(gelu_grad)
 def gelu(x: Array, *, approximate: bool = False) -> Array:
-    """x times the normal distribution function of x, or its tanh form if `approximate`."""
+    """x times the normal distribution function (its tanh form if `approximate`). Elementwise."""
     return _gated(x, _gelu_gate(x, approximate))
 
 

@@ -19,7 +19,7 @@ Pair = tuple[Array, Array]
 
 @gradient
 def abs_grad(dy: Array, x: Array) -> Array:
-    """`dy * sign(x)`, which is 0 at 0."""
+    """`dy * sign(x)`, which is 0 at 0. Elementwise."""
     return dy * jnp.sign(x)
 
 
@@ -31,19 +31,19 @@ def abs(x: Array) -> Array:
 
 @kernel()
 def neg_grad(dy: Array) -> Array:
-    """`-dy`."""
+    """`-dy`, elementwise."""
     return -dy
 
 
 @op(backward=lambda dy, x: (neg_grad(dy),))
 def neg(x: Array) -> Array:
-    """`-x`."""
+    """`-x`, elementwise."""
     return -x
 
 
 @gradient
 def sqrt_grad(dy: Array, y: Array) -> Array:
-    """`dy / (2 * y)`."""
+    """`dy / (2 * y)`. Elementwise."""
     return weighted(dy, 0.5 / y)
 
 
@@ -55,7 +55,7 @@ def sqrt(x: Array) -> Array:
 
 @gradient
 def rsqrt_grad(dy: Array, y: Array) -> Array:
-    """`-dy * y ** 3 / 2`."""
+    """`-dy * y ** 3 / 2`. Elementwise."""
     return weighted(dy, -0.5 * y**3)
 
 
@@ -67,7 +67,7 @@ def rsqrt(x: Array) -> Array:
 
 @gradient
 def log_grad(dy: Array, x: Array) -> Array:
-    """`dy / x`."""
+    """`dy / x`. Elementwise."""
     return weighted(dy, 1 / x)
 
 
@@ -96,43 +96,43 @@ def _sum_to(array: Array, shape: tuple[int, ...]) -> Array:
 
 @_binary_gradient
 def add_grad(dy: Array, a: Array, b: Array) -> Pair:
-    """The gradients of `a + b`."""
+    """The gradients of `a + b`, in the shapes of a and b, from `dy` in that of the result."""
     return dy, dy
 
 
 @op(backward=add_grad)
 def add(a: Array, b: Array) -> Array:
-    """`a + b`."""
+    """`a + b`, for shapes that broadcast."""
     return a + b
 
 
 @_binary_gradient
 def sub_grad(dy: Array, a: Array, b: Array) -> Pair:
-    """The gradients of `a - b`."""
+    """The gradients of `a - b`, in the shapes of a and b, from `dy` in that of the result."""
     return dy, -dy
 
 
 @op(backward=sub_grad)
 def sub(a: Array, b: Array) -> Array:
-    """`a - b`."""
+    """`a - b`, for shapes that broadcast."""
     return a - b
 
 
 @_binary_gradient
 def mul_grad(dy: Array, a: Array, b: Array) -> Pair:
-    """The gradients of `a * b`."""
+    """The gradients of `a * b`, in the shapes of a and b, from `dy` in that of the result."""
     return weighted(dy, b), weighted(dy, a)
 
 
 @op(backward=mul_grad)
 def mul(a: Array, b: Array) -> Array:
-    """`a * b`."""
+    """`a * b`, for shapes that broadcast."""
     return a * b
 
 
 @_binary_gradient
 def div_grad(dy: Array, a: Array, b: Array) -> Pair:
-    """The gradients of `a / b`."""
+    """The gradients of `a / b`, in the shapes of a and b, from `dy` in that of the result."""
     da = weighted(dy, 1 / b)
     return da, -weighted(da, a / b)  # b * b could overflow
 
@@ -140,7 +140,7 @@ def div_grad(dy: Array, a: Array, b: Array) -> Pair:
 @op(backward=div_grad)
 @widened
 def div(a: Array, b: Array) -> Array:
-    """`a / b`."""
+    """`a / b`, for shapes that broadcast."""
     return a / b
 
 
@@ -150,25 +150,25 @@ def _chosen(first: Array, dy: Array) -> Pair:
 
 @_binary_gradient
 def maximum_grad(dy: Array, a: Array, b: Array) -> Pair:
-    """The gradients of `maximum(a, b)`. On a tie, b gets everything."""
+    """The gradients of `maximum(a, b)`, in the shapes of a and b. On a tie, b gets everything."""
     return _chosen((a > b) | jnp.isnan(a), dy)
 
 
 @op(backward=maximum_grad)
 def maximum(a: Array, b: Array) -> Array:
-    """The larger of a and b, or NaN if either is."""
+    """The larger of a and b, whose shapes broadcast, or NaN if either is."""
     return jnp.where((a > b) | jnp.isnan(a), a, b)
 
 
 @_binary_gradient
 def minimum_grad(dy: Array, a: Array, b: Array) -> Pair:
-    """The gradients of `minimum(a, b)`. On a tie, b gets everything."""
+    """The gradients of `minimum(a, b)`, in the shapes of a and b. On a tie, b gets everything."""
     return _chosen((a < b) | jnp.isnan(a), dy)
 
 
 @op(backward=minimum_grad)
 def minimum(a: Array, b: Array) -> Array:
-    """The smaller of a and b, or NaN if either is."""
+    """The smaller of a and b, whose shapes broadcast, or NaN if either is."""
     return jnp.where((a < b) | jnp.isnan(a), a, b)
 
 
@@ -176,7 +176,7 @@ def minimum(a: Array, b: Array) -> Array:
 def power_grad(
     dy: Array, x: Array, exponent: Array, *, scale: float = 1.0, shift: float = 0.0
 ) -> Pair:
-    """The gradients of `power` for x and for the exponent. The second is 0 at a base of 0."""
+    """The gradients of `power` in the shapes of x and the exponent (0 at a base of 0)."""
     base = scale * x + shift
     dx = weighted(dy * exponent * scale, base ** (exponent - 1))
     return dx, weighted(dy, weighted(jnp.log(jnp.where(base == 0, 1, base)), base**exponent))
@@ -185,6 +185,6 @@ def power_grad(
 @op(backward=power_grad)
 @widened
 def power(x: Array, exponent: Array, *, scale: float = 1.0, shift: float = 0.0) -> Array:
-    """`(scale * x + shift) ** exponent`."""
+    """`(scale * x + shift) ** exponent`, for shapes that broadcast."""
     base = scale * x + shift
     return jnp.where((base == 0) & (exponent == 0), 1, base) ** exponent

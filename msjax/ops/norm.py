@@ -163,7 +163,10 @@ def layer_norm_grad(
     begin_norm_axis: int = -1,
     begin_params_axis: int = -1,
 ) -> tuple[Array, Array, Array]:
-    """The gradients of y for x, the scale and the offset, given the statistics of `layer_norm`."""
+    """The gradients of y for x, the scale and the offset, each in its shape.
+
+    `dy` has x's shape. `mean` and `variance` are those that `layer_norm` returned.
+    """
     axes, shared = _layer_axes(x, begin_norm_axis, begin_params_axis, scale=scale)
     require_shape("dy", dy, x.shape)
     x_dtype, scale_dtype = float_dtype(x), float_dtype(scale)

@@ -51,7 +51,7 @@ def sgd(
     dampening: float = 0.0,
     weight_decay: float = 0.0,
 ) -> tuple[Array, Array, Array]:
-    """One step of SGD, giving `(w, accumulator, fresh)`.
+    """One step of SGD, giving `(w, accumulator, fresh)`. `accumulator` and `g` have w's shape.
 
     `fresh`, a scalar or of w's shape, is positive until the first step, which skips dampening.
     Without momentum the state is left as it is.
@@ -91,7 +91,7 @@ def adam(
     epsilon: ArrayLike = 1e-8,
     nesterov: bool = False,
 ) -> tuple[Array, Array, Array]:
-    """One step of Adam, giving `(w, m, v)`. At step t the powers are `beta ** t`.
+    """One step of Adam, giving `(w, m, v)` in w's shape. At step t the powers are `beta ** t`.
 
     Unlike in Optax and PyTorch, epsilon is added before the bias correction.
     """
@@ -117,7 +117,7 @@ def adam_weight_decay(
     epsilon: ArrayLike = 1e-6,
     weight_decay: ArrayLike = 0.0,
 ) -> tuple[Array, Array, Array]:
-    """One step of Adam with decoupled weight decay and no bias correction, giving `(w, m, v)`."""
+    """Adam with decoupled decay and no bias correction, giving `(w, m, v)` in w's shape."""
     require_same_shape(w=w, m=m, v=v, g=g)
     wide, m, v, g, rate, decay1, decay2, floor, shrink = widen(
         w, m, v, g, learning_rate, beta1, beta2, epsilon, weight_decay

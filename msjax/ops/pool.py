@@ -61,7 +61,7 @@ def _max_and_winners(x: Array, window: Window, algorithm: str | None) -> tuple[A
 
 
 def _compare_taps(window: Window, x: Array) -> tuple[Array, Array]:
-    taps = window.taps(x, -np.inf)
+    taps = window.taps(*widen(x), -np.inf)  # a CPU would round half precision after every step
     best = reduce(lambda best, tap: jnp.where(_beats(tap, best), tap, best), taps)
     # Comparing with the finished maximum is cheap enough for XLA to repeat in the backward pass.
     winners = jnp.full_like(best, len(taps) - 1, np.min_scalar_type(len(taps) - 1))
@@ -73,7 +73,7 @@ def _compare_taps(window: Window, x: Array) -> tuple[Array, Array]:
         winners = jnp.maximum(
             winners, jnp.add(top * window.columns.kernel, left).astype(winners.dtype)
         )
-    return best, winners
+    return best.astype(x.dtype), winners
 
 
 def _search_windows(x: Array, window: Window) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from msjax.ops._op import kernel, op
 
 @kernel()
 def dropout_grad(dy: Array, mask: Array, *, keep_prob: float) -> Array:
-    """`dy * mask / keep_prob`, for the mask of 0 and 1 that `dropout` returned."""
+    """`dy * mask / keep_prob`, for the mask of 0 and 1 that `dropout` returned. Elementwise."""
     require_fraction("keep_prob", keep_prob)
     require_same_shape(dy=dy, mask=mask)
     (wide,) = widen(dy)
@@ -26,7 +26,7 @@ def dropout_grad(dy: Array, mask: Array, *, keep_prob: float) -> Array:
     saves_output=True,
 )
 def dropout(x: Array, key: Array, *, keep_prob: float) -> tuple[Array, Array]:
-    """Keep each element with `keep_prob`, and scale it up by as much. Returns y and the mask."""
+    """Keep each element with `keep_prob`, and scale it up. Returns y and the mask, like x."""
     require_fraction("keep_prob", keep_prob)
     kept = jax.random.bernoulli(key, jnp.float32(keep_prob), x.shape)
     (wide,) = widen(x)

@@ -18,7 +18,7 @@ from msjax.schema import Primitive, TensorSpec
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Op:
-    """Call it with the inputs in schema order, to get a tuple of the schema's outputs."""
+    """A populated primitive. Called with the inputs in schema order, it gives a tuple."""
 
     primitive: Primitive
     entry: Entry = dataclasses.field(repr=False)
@@ -69,6 +69,7 @@ class Op:
         return dataclasses.replace(self, kwargs={**self.kwargs, **kwargs})
 
     def require_count(self, count: int) -> None:
+        """Refuse any number of inputs that the primitive does not take."""
         if not self.entry.accepts(count):
             raise ArgumentError(f"takes the inputs {self.entry.describe_inputs()}; got {count}")
 

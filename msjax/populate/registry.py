@@ -42,6 +42,7 @@ class Attributes:
         return name in self._values
 
     def refuse(self, name: str, reason: str) -> NoReturn:
+        """Raise an error that names the attribute and its value."""
         raise PrimitiveError(f"{name}={self[name]!r} {reason}")
 
     def choice(self, name: str, choices: Mapping[Any, Any]) -> Any:
@@ -51,6 +52,7 @@ class Attributes:
         return choices[self[name]]
 
     def number(self, name: str, lowest: float, highest: float = math.inf) -> Any:
+        """The attribute, which must lie in `[lowest, highest]`."""
         if not lowest <= self[name] <= highest:
             self.refuse(name, f"must lie in [{lowest}, {highest}]")
         return self[name]
@@ -58,6 +60,7 @@ class Attributes:
     def numbers(
         self, name: str, lengths: Collection[int], lowest: int, highest: int = 2**31 - 1
     ) -> tuple[int, ...]:
+        """The attribute, a list with one of these lengths and with entries in range."""
         values = self[name] or ()
         if len(values) not in lengths:
             self.refuse(name, f"must have {' or '.join(map(str, lengths))} entries")

@@ -42,6 +42,7 @@ class Primitive:
         return Decoder(data, {"Primitive": cls.decoded}).root("Primitive")
 
     def to_bytes(self) -> bytes:
+        """The primitive alone, as a flatbuffer."""
         return encode("Primitive", self)
 
     @property

@@ -90,6 +90,8 @@ class TensorSpec:
 
 
 class Tensor(NamedTuple):
+    """One tensor: a constant if it has `data`, whose dtype is the code `data_type`."""
+
     node_type: int = 0
     data_type: int = 0
     dims: tuple[int, ...] | None = None
@@ -106,10 +108,12 @@ class Tensor(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """`dims`, or `()` where the file has none."""
         return self.dims or ()
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
@@ -144,6 +148,8 @@ class Tensor(NamedTuple):
 
 
 class Node(NamedTuple):
+    """A primitive, with the indices of the tensors that it reads and makes."""
+
     name: str | None = None
     node_type: int = 0
     primitive: Primitive | None = None
@@ -154,6 +160,8 @@ class Node(NamedTuple):
 
 
 class SubGraph(NamedTuple):
+    """Indices into the file's nodes and tensors. A file without control flow has one."""
+
     name: str | None = None
     inputs: tuple[int, ...] | None = None
     outputs: tuple[int, ...] | None = None
@@ -162,6 +170,8 @@ class SubGraph(NamedTuple):
 
 
 class MetaGraph(NamedTuple):
+    """A whole file. `inputs` and `outputs` are indices into `tensors`."""
+
     name: str | None = None
     version: str | None = None
     framework: int = 0

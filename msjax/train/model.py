@@ -23,8 +23,8 @@ from msjax.train import evaluation, fitting
 from msjax.train.callbacks import Callback
 from msjax.train.feed import Feed
 from msjax.train.inputs import arrange
-from msjax.train.loop import Loop
 from msjax.train.metrics import Accuracy
+from msjax.train.own_nodes import OwnNodes
 from msjax.train.placement import Placement
 from msjax.train.stepping import Stepper
 from msjax.train.variables import Variables
@@ -89,8 +89,7 @@ class Model:
         self.program, jit = program, self.placement.jit
         self._train_step = Stepper(program, self.placement)
         self._gradients, self._apply = jit(program.gradients), jit(program.apply_gradients)
-        self._evaluate = jit(partial(_measures, program, self._feed))
-        self._trainer: tuple[Any, Any] = None, None  # the last one and its settings
+        self._own_nodes = OwnNodes(program, self._feed, self.placement)
         self._optimizer: tuple[Any, Any] = None, None  # the last Optax optimizer and its state
 
     @cached_property
@@ -180,8 +179,7 @@ class Model:
         """
         feed, variables = self._feed, self.state.variables
         if self.program.roles.loss is not None:
-            feed.prepare()
-            return evaluation.evaluate(partial(self._evaluate, variables), feed.batcher, data)
+            return self._own_nodes.evaluate(variables, data)
 
         from msjax.train.fine_tuning import labelled_batcher
 
@@ -226,18 +224,7 @@ class Model:
         self.program.loss_tensor()
         if virtual_batch < 1:
             raise ArgumentError(f"virtual_batch must be at least 1, got {virtual_batch}")
-        if self._trainer[0] != (schedule, virtual_batch):
-            feed = self._feed.prepare()
-            loop = Loop(
-                partial(_fit_step, self.program, feed, schedule),
-                feed.batcher.size,
-                virtual_batch,
-                self.placement,
-            )
-            self._trainer = (schedule, virtual_batch), loop
-        trainer = fitting.Trainer(
-            self._trainer[1], self._feed.batcher, self.evaluate, self._feed.accuracy is not None
-        )
+        trainer = self._own_nodes.trainer(schedule, virtual_batch, lambda: self.state)
         return fitting.fit(
             self,
             trainer,
@@ -320,24 +307,3 @@ class Model:
             return self.placement.split(batch, self._feed.batcher.axes)
         # The step runs in the background, while the caller may already refill its buffers.
         return [array.copy() if isinstance(array, np.ndarray) else array for array in batch]
-
-
-def _measures(
-    program: Program, feed: Feed, variables: Mapping[str, Array], batch: Sequence[Array]
-) -> dict[str, Array]:
-    loss, *predictions = program.evaluate(variables, batch)
-    return {"loss": loss} | (
-        {"accuracy": feed.accuracy(predictions, batch)} if feed.accuracy else {}
-    )
-
-
-def _fit_step(
-    program: Program, feed: Feed, schedule: Any, state: State, batches: Sequence[Array]
-) -> tuple[State, Array, Array]:
-    if schedule is not None:
-        rates = program.with_learning_rate(state.variables, schedule(state.random[1]))
-        state = state._replace(variables=state.variables | rates)
-    state, (losses, *predictions) = program.train_on_group(state, batches)
-    if feed.accuracy is None:
-        return state, losses.mean(), jnp.zeros((len(losses), feed.batcher.size))
-    return state, losses.mean(), jax.vmap(feed.accuracy)(predictions, batches)

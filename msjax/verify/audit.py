@@ -41,8 +41,9 @@ class Parameter:
 
 @dataclass(frozen=True, repr=False)
 class Audit:
-    """`loss_scale` is the factor between the file's gradients and the true ones.
+    """What `verify_model` found.
 
+    `loss_scale` is the factor between the file's gradients and the true ones.
     `fault` is the name of the first node at fault, and `detail` says what is wrong with it.
     """
 
@@ -55,9 +56,11 @@ class Audit:
 
     @property
     def ok(self) -> bool:
+        """Whether every gradient matches."""
         return self.verdict.ok
 
     def to_dict(self) -> dict[str, Any]:
+        """The audit, as JSON can hold it."""
         parameters = [
             asdict(p) | {"error": p.error if np.isfinite(p.error) else None}
             for p in self.parameters
@@ -65,6 +68,7 @@ class Audit:
         return asdict(self) | {"ok": self.ok, "parameters": parameters}
 
     def summary(self) -> list[str]:
+        """The conclusion, the fault and the differences from Lite, as lines of text."""
         passed = sum(parameter.verdict.ok for parameter in self.parameters)
         lines = [
             f"{self.verdict.upper()}: {passed} of {len(self.parameters)} gradients match autodiff"

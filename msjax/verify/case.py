@@ -50,9 +50,11 @@ class Draw:
         return Result(outputs, updates)
 
     def normal(self, *shape: int, scale: float = 1.0) -> Any:
+        """An array of `shape`, with mean 0."""
         return np.asarray(self.rng.normal(0, scale, shape), self.dtype)
 
     def uniform(self, *shape: int, low: float, high: float) -> Any:
+        """An array of `shape`, between the bounds."""
         return np.asarray(self.rng.uniform(low, high, shape), self.dtype)
 
     def whole(self, *shape: int, reach: int = 3) -> Any:
@@ -60,6 +62,7 @@ class Draw:
         return np.asarray(self.rng.integers(-reach, reach + 1, shape), self.dtype)
 
     def size(self, low: int, high: int) -> int:
+        """A whole number from `low` to `high`, both included."""
         return int(self.rng.integers(low, high + 1))
 
 

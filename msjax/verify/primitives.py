@@ -26,17 +26,21 @@ class Outcome:
 
     @property
     def ok(self) -> bool:
+        """Whether every case is ok."""
         return self.verdict.ok
 
     @property
     def verdict(self) -> Verdict:
+        """The worst verdict of any case."""
         return Verdict.worst(*(report.verdict for report in self.reports))
 
     @property
     def error(self) -> float:
+        """The worst relative error of any case."""
         return max(report.error for report in self.reports)
 
     def to_dict(self) -> dict[str, Any]:
+        """The outcome, as JSON can hold it."""
         worst = max(self.reports, key=lambda report: report.error)
         return {
             "primitive": self.primitive,

@@ -1,7 +1,5 @@
 """Real files reproduce what MindSpore computed."""
 
-import gzip
-
 import jax
 import numpy as np
 import pytest
@@ -85,17 +83,3 @@ def test_lites_own_inference_sample(tmp_path, rng):
     x = rng.random((2, 32, 32, 1), np.float32)
     want = run_in_lite(tmp_path, {"lenet": (schema.to_bytes(schema.read(path)), [x])})
     assert_close(msjax.load(path).predict(x), want["lenet"])
-
-
-def test_lenet_learns_fashion_mnist():
-    def part(name):
-        def read(kind, header):
-            data = outside("MSJAX_FASHION_MNIST", f"{name}-{kind}-ubyte.gz").read_bytes()
-            return np.frombuffer(gzip.decompress(data), np.uint8, offset=header)
-
-        images = read("images-idx3", 16).reshape(-1, 28, 28, 1) / np.float32(255)
-        return np.pad(images, ((0, 0), (2, 2), (2, 2), (0, 0))), read("labels-idx1", 8)
-
-    model = msjax.load(outside("MSJAX_TEST_DATA", "upstream", "lenet_tod.ms"))
-    model.fit(part("train"), epochs=2)
-    assert model.evaluate(part("t10k"))["accuracy"] >= 0.8

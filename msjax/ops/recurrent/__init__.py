@@ -97,7 +97,7 @@ def lstm_with_reserve(
     dropout: float = 0.0,
     precision: lax.PrecisionLike = None,
 ) -> tuple[tuple[Array, State], Reserve]:
-    """The result of `lstm`, and the opaque pytree that its gradient kernels need."""
+    """The result of `lstm` for `x [T, B, I]`, and the opaque pytree that its gradient kernels need."""
     settings = Settings(zoneout_cell, zoneout_hidden, dropout, precision)
     return _run(cell.forward, x, weights, state, lengths, key, settings)
 
@@ -114,9 +114,9 @@ def lstm_grad_data(
     zoneout_hidden: float = 0.0,
     precision: lax.PrecisionLike = None,
 ) -> tuple[Array, State, Reserve]:
-    """Backpropagate the cotangents of y and of the final `(h, c)` through time.
+    """Backpropagate `dy [T, B, D * R]` and the cotangent of the final `(h, c)` through time.
 
-    Returns the gradients for x and the initial state, and the reserve for `lstm_grad_weights`.
+    Returns the gradients for x and the initial state, and a reserve for `lstm_grad_weights`.
     """
     settings = Settings(zoneout_cell, zoneout_hidden, precision=precision)
     dtype, wide = float_dtype(dy, weights), wide_dtype(dy, weights)
@@ -175,7 +175,10 @@ def lstm_grad(
     zoneout_hidden: float = 0.0,
     precision: lax.PrecisionLike = None,
 ) -> tuple[Array, Weights, State]:
-    """The gradients of `lstm` for x, the weights (in their structure) and the initial state."""
+    """The gradients of `lstm` for x, the weights and the initial state, each in its shape.
+
+    `dy` is `[T, B, D * R]`, and `dstate` the cotangent of the final `(h, c)`, or None.
+    """
     shared: dict[str, Any] = {"lengths": lengths, "precision": precision}
     dx, dstate, reserve = lstm_grad_data(
         dy,

@@ -31,7 +31,7 @@ class Draft:
         return index
 
 
-def fuse(draft: Draft) -> None:
+def fold(draft: Draft) -> None:
     _drop_identities(draft)
     readers = collections.Counter(
         [*draft.outputs, *(t for node in draft.nodes for t in node.inputs)]
@@ -118,14 +118,7 @@ def _merged(draft: Draft, layer: Any, node: Any, affine: Any) -> Any:
     scale, offset = affine
     x, w = layer.inputs[:2]
     if (scale != 1).any():
-        is_matmul = primitive.name == "MatMulFusion"
-        axis = (
-            -1
-            if transposed or (is_matmul and not primitive["transpose_b"])
-            else -2
-            if is_matmul
-            else 0
-        )
+        axis = _output_axis(primitive)
         scaled = np.moveaxis(np.moveaxis(weight, axis, -1) * scale, -1, axis)
         w = draft.add_constant(w, scaled, f"{draft.tensors[w].name}")
     total = offset + sum(np.ravel(np.asarray(b)) * scale for b in bias)
@@ -140,6 +133,13 @@ def _merged(draft: Draft, layer: Any, node: Any, affine: Any) -> Any:
     return layer._replace(
         primitive=primitive, inputs=(x, w, draft.add_constant(node.inputs[1], total, f"{name}"))
     )
+
+
+def _output_axis(layer: Primitive) -> int:
+    """The axis of the layer's weight that runs over its output channels."""
+    if layer.name == "MatMulFusion":
+        return -2 if layer["transpose_b"] else -1
+    return -1 if layer.name == "Conv2dTransposeFusion" else 0
 
 
 def _as_scale(draft: Draft, node: Any, scale: np.ndarray, offset: np.ndarray) -> Any:
