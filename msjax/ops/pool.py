@@ -61,7 +61,8 @@ def _max_and_winners(x: Array, window: Window, algorithm: str | None) -> tuple[A
 
 
 def _compare_taps(window: Window, x: Array) -> tuple[Array, Array]:
-    taps = window.taps(*widen(x), -np.inf)  # a CPU would round half precision after every step
+    (wide,) = widen(x)  # a CPU would round half precision after every step
+    taps = window.taps(wide, -np.inf)
     best = reduce(lambda best, tap: jnp.where(_beats(tap, best), tap, best), taps)
     # Comparing with the finished maximum is cheap enough for XLA to repeat in the backward pass.
     winners = jnp.full_like(best, len(taps) - 1, np.min_scalar_type(len(taps) - 1))

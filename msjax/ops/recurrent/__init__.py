@@ -97,7 +97,7 @@ def lstm_with_reserve(
     dropout: float = 0.0,
     precision: lax.PrecisionLike = None,
 ) -> tuple[tuple[Array, State], Reserve]:
-    """The result of `lstm` for `x [T, B, I]`, and the opaque pytree that its gradient kernels need."""
+    """The result of `lstm` for `x [T, B, I]`, and the opaque pytree that its gradients need."""
     settings = Settings(zoneout_cell, zoneout_hidden, dropout, precision)
     return _run(cell.forward, x, weights, state, lengths, key, settings)
 
