@@ -11,7 +11,7 @@ from msjax.errors import DataError
 from msjax.graph.batch_axes import Axis
 from msjax.train.inputs import Input, arrange
 
-_CHUNK_BYTES = 8 << 20
+_CHUNK_BYTES = 28 << 20  # the C library recycles allocations below 32 MiB
 _CHUNK_BATCHES = 32
 
 
