@@ -49,7 +49,7 @@ def public(module):
         for name, value in found.items()
         if callable(value)
         and value.__module__.startswith("msjax")
-        and (module is msjax or name not in msjax.__all__)
+        and (module is msjax or value is not getattr(msjax, name, None))
     }
 
 
@@ -83,7 +83,7 @@ def entries(name, value):
     heading = name if issubclass(value, Enum | Exception) else call(name, constructor)
     found = [entry(f"### `{heading}`", value)]
     for member, method in vars(value).items():
-        if member.startswith("_"):
+        if member.startswith("_") and not (member == "__call__" and method.__doc__):
             continue
         if inspect.isfunction(method) or isinstance(method, classmethod):
             found.append(entry(f"**`{call(f'{name}.{member}', getattr(value, member))}`**", method))

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from msjax.errors import PrimitiveError
@@ -14,6 +15,8 @@ from msjax.populate import REGISTRY, Attributes, register
 from msjax.schema import Primitive
 from msjax.schema.tables import PRIMITIVE_CODES
 from msjax.verify import Case, Draw, cases
+
+_BUILT_IN = frozenset(REGISTRY)
 
 
 def register_primitive(
@@ -28,18 +31,21 @@ def register_primitive(
 
     A name that the schema lacks is the `type` of a `Custom` node, whose attributes are text.
     The gradient node takes `dy` and then the forward's inputs. Returns the differentiable op.
+    Registering a name again replaces it, in the models that are loaded from then on.
 
     Args:
         forward: `forward(*arrays, **attributes)`, in plain JAX, with keyword-only attributes.
-        backward: `backward(dy, *arrays, **attributes)`, giving one gradient per array.
+        backward: `backward(dy, *arrays, **attributes)`, in JAX too, giving one gradient per array.
         attributes: For each attribute, a function that converts it, such as `float`.
         samples: Pairs of input shapes and attribute values, for `verify`.
     """
     op, parsers, gradient = Op(forward, backward=backward), dict(attributes or {}), f"{name}Grad"
-    if name in REGISTRY or gradient in REGISTRY or not samples:
-        raise PrimitiveError(
-            f"{name} needs a sample to be verified on, and a name that is not taken"
-        )
+    if _BUILT_IN.intersection((name, gradient)):
+        raise PrimitiveError(f"msjax has its own {name} or {gradient}; choose another name")
+    if not samples or any(np.ndim(shape) != 1 for shapes, _ in samples for shape in shapes):
+        raise PrimitiveError(f"{name} needs samples to be verified on, such as [([(3, 4)], {{}})]")
+    for earlier in name, gradient:
+        REGISTRY.pop(earlier, None)
     defaults = {n: p.default for n, p in inspect.signature(forward).parameters.items()}
 
     def kwargs(given: Attributes) -> dict[str, Any]:

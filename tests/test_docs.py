@@ -70,8 +70,15 @@ def test_the_way_from_fashion_mnist_to_lite(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "printed"), [("find_a_bug", "overwritten.*PASS"), ("train_lenet", "export: (9.|100)%")]
+    ("name", "printed"),
+    [
+        ("find_a_bug", "overwritten.*PASS"),
+        ("train_lenet", "export: (9.|100)%"),
+        ("check_torch", "PASS.*bfloat16"),
+    ],
 )
 def test_examples(name, printed):
+    if "torch" in name:
+        pytest.importorskip("torch")
     result = python(ROOT / "examples" / f"{name}.py")
     assert re.search(printed, result.stdout, re.DOTALL), result.stderr

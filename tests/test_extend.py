@@ -49,3 +49,5 @@ def test_a_registered_primitive_loads_and_is_verified(register):
 def test_verify_finds_its_mistake(register):
     register(2)
     assert not verify.verify_primitive("SnakeGrad").ok
+    register(1)
+    assert verify.verify_primitive("SnakeGrad").ok

@@ -44,3 +44,12 @@ def test_adam_weight_decay_has_no_bias_correction():
     )
     with pytest.raises(MsjaxError, match="needs the parameters"):
         optimizer.update(np.ones(1), optimizer.init(np.ones(1)))
+
+
+@pytest.mark.parametrize("name", optim.__all__)
+def test_hyper_parameters_can_be_injected(name):
+    options = {"learning_rate": 0.1} | ({"momentum": 0.5} if name in ("sgd", "momentum") else {})
+    plain, w = getattr(optim, name)(**options), np.float32([1, -2])
+    injected = optax.inject_hyperparams(getattr(optim, name))(**options)
+    got = jax.jit(injected.update)(w, injected.init(w), w)[0]
+    assert_close(got, plain.update(w, plain.init(w), w)[0], 1e-4)

@@ -1,9 +1,11 @@
 """Compares any backward pass with autodiff of its forward. It knows no op and no file."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
+
+import jax
 
 from msjax.check import stress
 from msjax.check.report import Finding, Report, Verdict
@@ -64,10 +66,29 @@ def check_gradient(
         )
 
     subject = Subject(reference, args, backward, forward, candidate, recorded)
-    check = partial(Subject.check, seed=seed, count=cotangents)
+    try:
+        return _check(
+            subject,
+            partial(Subject.check, seed=seed, count=cotangents),
+            stress.variants(subject, edges, under, seed),
+            shrink,
+        )
+    except jax.errors.TracerArrayConversionError as error:
+        raise ArgumentError(
+            "the reference and a candidate must be written in jax.numpy, not NumPy or PyTorch; "
+            "so must a backward, but only with `under`"
+        ) from error
+
+
+def _check(
+    subject: Subject,
+    check: Callable[[Subject], Report],
+    variants: Iterable[tuple[str, Subject]],
+    shrink: bool,
+) -> Report:
     report, notes = check(subject), []
     if report.ok:
-        for label, variant in stress.variants(subject, edges, under, seed):
+        for label, variant in variants:
             other = check(variant)
             notes.append(f"{label}: {other.verdict}")
             if other.verdict is Verdict.FAIL:

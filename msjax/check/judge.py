@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from msjax.check.compare import Comparison, compare
@@ -65,6 +66,9 @@ def judge(
     if verdict.ok and not visible:
         note = "the true gradient is zero everywhere, which a broken kernel could return too"
         return report(Verdict.INCONCLUSIVE, findings, note)
+    coarsest = max((array.dtype for array in given), key=lambda dtype: jnp.finfo(dtype).eps)
+    if any(array.dtype.itemsize > coarsest.itemsize for array in problem.arrays):
+        return report(verdict, findings, f"the tolerances are those of {coarsest}")
     return report(verdict, findings)
 
 

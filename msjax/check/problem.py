@@ -19,7 +19,12 @@ def is_float(value: Any) -> bool:
 
 
 def to_numpy(value: Any) -> np.ndarray:
-    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    """Also from a PyTorch tensor, which does not hand bfloat16 to NumPy."""
+    if not hasattr(value, "detach"):
+        return np.asarray(value)
+    if str(value.dtype).endswith("bfloat16"):
+        return to_numpy(value.float()).astype(jnp.bfloat16)
+    return np.asarray(value.detach().cpu())
 
 
 class Problem:
@@ -111,7 +116,10 @@ class Problem:
                     else tree.flatten_up_to(gradient)
                 )
             except ValueError as error:
-                raise MalformedGradients(f"gradient {number} is not shaped like {tree}") from error
+                raise MalformedGradients(
+                    f"gradient {number} is not shaped like {tree}, but like "
+                    f"{jax.tree.structure(gradient)}"
+                ) from error
         return [leaves[position] for position in self.positions]
 
 

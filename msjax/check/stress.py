@@ -92,15 +92,14 @@ def _differentiable(
     subject: Subject, problem: Problem, reference: Callable[..., Any]
 ) -> Callable[..., Any]:
     """The gradient under test as a function of the floats that JAX can transform."""
-    backward, forward = subject.backward, subject.forward
+    backward = subject.backward
     if backward is None:
         return problem.flat(subject.candidate or subject.reference)
 
     def pull(arrays: Any, cotangents: Any) -> tuple[Any, ...]:
         args = problem.arguments(arrays)
-        residuals = forward(*args)[1:] if forward else ()
         gradients = problem.gradient_leaves(
-            backward(problem.cotangent(cotangents), *residuals, *args)
+            backward(problem.cotangent(cotangents), *subject.residuals(args), *args)
         )
         pairs = zip(arrays, gradients, strict=True)
         return tuple(jnp.zeros_like(a) if g is None else g.astype(a.dtype) for a, g in pairs)

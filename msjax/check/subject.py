@@ -59,10 +59,18 @@ class Subject(NamedTuple):
             pairs = zip(cotangents, outputs, strict=True)
             return list(map(np.asarray, pull([c.astype(o.dtype) for c, o in pairs])))
         args = problem.arguments([problem.native(array) for array in problem.arrays])
-        residuals = self.forward(*args)[1:] if self.forward else ()
         return problem.flat_gradients(
-            self.backward(problem.cotangent(cotangents), *residuals, *args)
+            self.backward(problem.cotangent(cotangents), *self.residuals(args), *args)
         )
+
+    def residuals(self, args: Sequence[Any]) -> Sequence[Any]:
+        """What the backward takes between the cotangent and the arguments."""
+        if self.forward is None:
+            return ()
+        result = self.forward(*args)
+        if not isinstance(result, tuple | list) or len(result) < 2:
+            raise ArgumentError("forward must return a pair: (output, residuals)")
+        return result[1:]
 
     def _problem(self) -> Problem:
         """Float64 arguments count as float32 if the code under test is JAX without x64."""
@@ -91,24 +99,26 @@ class Subject(NamedTuple):
         else:
             cotangents = list(random_cotangents(oracle.outputs, count, seed))
         report = judge(name, problem, oracle, partial(self.gradients, problem), cotangents, seed)
-        if report.verdict is Verdict.FAIL and self._forward_differs(problem, oracle):
-            note = "the forward results differ from the reference's too, so look there first"
-            return dataclasses.replace(report, notes=(*report.notes, note))
-        return report
+        if not self._forward_differs(problem, oracle):
+            return report
+        note = "the forward results differ from the reference's"
+        note += ", although the gradients agree" if report.ok else " too, so look there first"
+        return dataclasses.replace(report, notes=(*report.notes, note))
 
     def _forward_differs(self, problem: Problem, oracle: Oracle) -> bool:
         forward = self.forward
         function = (lambda *args: forward(*args)[0]) if forward else self.candidate
         if function is None:
             return False
-        outputs = jax.tree.leaves(
-            function(*problem.arguments(list(map(problem.native, problem.arrays))))
-        )
-        return any(
-            got.shape != want.shape
-            or magnitude(got - want).max(initial=0)
-            > 64 * float(jnp.finfo(got.dtype).eps) * magnitude(want).max(initial=0)
-            for got, want in zip(
-                filter(is_float, map(to_numpy, outputs)), oracle.value(problem.arrays), strict=False
-            )
+        arrays = list(map(problem.native if forward else jnp.asarray, problem.arrays))
+        outputs = jax.tree.leaves(function(*problem.arguments(arrays)))
+        floats = filter(is_float, map(to_numpy, outputs))
+        return any(map(_differs, floats, oracle.value(problem.arrays)))
+
+
+def _differs(got: np.ndarray, want: np.ndarray) -> bool:
+    share = max(64 * float(jnp.finfo(got.dtype).eps), 1e-4)
+    with np.errstate(invalid="ignore"):
+        return got.shape != want.shape or bool(
+            magnitude(got - want).max(initial=0) > share * magnitude(want).max(initial=0)
         )

@@ -100,11 +100,18 @@ def tolerances(
     widest = []
     for index, rounded in enumerate(oracle.rounded_gradient(cotangents)):
         noise = 4 * magnitude(rounded - want[index])
-        unsaturated = precision.of_inputs * np.maximum(*(magnitude(s[index]) for s in shrunk))
+        nearer = [s[index] for s in shrunk] + [_alone_shrunk(oracle, arrays, cotangents, index)]
+        unsaturated = precision.of_inputs * np.max(list(map(magnitude, nearer)), axis=0)
         ceiling = max(precision.of_inputs * sizes[index].max(initial=0), noise.max(initial=0))
         noise = np.maximum(_below_jumps(noise, sizes[index]), typical(noise))
         widest.append(bounds[index] + noise + np.minimum(unsaturated, ceiling))
     yield widest
+
+
+def _alone_shrunk(oracle: Oracle, arrays: Arrays, cotangents: Arrays, leaf: int) -> np.ndarray:
+    """A leaf's gradient with that leaf near 0. In a layer, the other leaves are factors of it."""
+    shrunk = [array / 64 if index == leaf else array for index, array in enumerate(arrays)]
+    return oracle.gradient(shrunk, cotangents)[leaf]
 
 
 def _below_jumps(noise: np.ndarray, size: np.ndarray) -> np.ndarray:
@@ -168,9 +175,12 @@ def without_cover(
         if alike.sum() < max(_SAMPLES, hidden.sum() / 2):
             continue
         # Saturation and cancellation also make tiny values, and those may rightly be far off.
-        nearer = oracle.gradient([a / 64 for a in arrays], cotangents)[leaf]
+        nearer = np.maximum(
+            abs(oracle.gradient([a / 64 for a in arrays], cotangents)[leaf]),
+            abs(_alone_shrunk(oracle, arrays, cotangents, leaf)),
+        )
         tripled = oracle.gradient(arrays, [3 * c for c in cotangents])[leaf]
-        alike &= (abs(nearer) <= 64 * abs(w)) & (abs(tripled - 3 * w) <= 1e-9 * abs(w))
+        alike &= (nearer <= 64 * abs(w)) & (abs(tripled - 3 * w) <= 1e-9 * abs(w))
         if alike.sum() >= max(_SAMPLES, hidden.sum() / 2):
             tightened[leaf] = np.where(alike, own, bounds[leaf])
     return tightened

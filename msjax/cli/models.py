@@ -73,6 +73,8 @@ def train(
         loaded.learning_rate = learning_rate
     if freeze:
         loaded.freeze(*freeze)
+    if validation and len(data) > len(loaded.inputs):
+        raise ArgumentError("there are more files than inputs; give --validation once per file")
     samples = _read(data, loaded.inputs, "train", scale, pad)
     held_out = _read(validation, loaded.inputs, "test", scale, pad) if validation else None
     callbacks: list[Any] = [Checkpoint(output), *([] if decay is None else [StepDecay(decay)])]
@@ -140,8 +142,9 @@ def export(model: ModelPath, output: Output, force: Force = False) -> None:
 
 def _require_writable(output: Path, force: bool) -> None:
     """Refuse now, and not after the work is done."""
-    if output.is_dir() or not output.parent.is_dir() or not os.access(output.parent, os.W_OK):
-        raise ArgumentError(f"{output}: cannot write a file there")
+    from msjax.schema.file import require_writable
+
+    require_writable(output)
     if output.exists() and not force:
         raise ArgumentError(f"{output} exists; pass --force to replace it")
 

@@ -166,7 +166,8 @@ class Program:
         """The tensor that holds the loss. An inference file has none, and is refused."""
         if self.roles.loss is None:
             raise UnsupportedError(
-                "this is an inference file, with no loss and no optimizer; use `fine_tune`"
+                "this is an inference file, with no loss and no optimizer; Python has "
+                "`Model.fine_tune` for it"
             )
         return self.roles.loss
 

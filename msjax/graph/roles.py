@@ -14,6 +14,7 @@ _LOSSES = (
     "BinaryCrossEntropy",
     "SmoothL1Loss",
 )
+_REARRANGEMENTS = ("Reshape", "Transpose", "Flatten", "ExpandDims", "Squeeze", "Unsqueeze", "Cast")
 
 
 class Roles(NamedTuple):
@@ -63,6 +64,21 @@ def find_roles(graph: Graph) -> Roles:
     data = tuple(tensor for tensor in graph.inputs if tensor in used)
     targets = tuple(tensor for tensor in graph.inputs if tensor not in used)
     return Roles(data, targets, predictions, losses[0], loss_steps, writers)
+
+
+def input_bounds(graph: Graph, tensor: int) -> tuple[int, int] | None:
+    """The range of an input that indexes a table, or that is the target of a binary loss."""
+    same = downstream(graph.steps, [tensor], lambda step: step.kind in _REARRANGEMENTS)
+    for step in graph.steps:
+        if len(step.inputs) < 2 or step.inputs[1] not in same:
+            continue
+        if step.kind in ("SigmoidCrossEntropyWithLogits", "BinaryCrossEntropy"):
+            return 0, 1
+        if step.kind == "Gather" and graph.constants.issuperset(step.inputs[::2]):
+            table, axis = (graph.tensors[index] for index in step.inputs[::2])
+            if len(table.shape) > 1 and axis.array().ravel().tolist() == [0]:
+                return -table.shape[0], table.shape[0] - 1
+    return None
 
 
 def stored_activations(graph: Graph, loss: int) -> list[int]:

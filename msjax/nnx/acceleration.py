@@ -1,11 +1,12 @@
 """Moves an existing NNX model onto msjax's kernels."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from flax import nnx
 from jax import lax
 
 from msjax import ops
+from msjax.errors import ArgumentError
 from msjax.nnx.norm import BatchNorm, LayerNorm
 
 M = TypeVar("M", bound=nnx.Module)
@@ -17,11 +18,19 @@ _SUBCLASSES: dict[type, type] = {nnx.BatchNorm: BatchNorm, nnx.LayerNorm: LayerN
 def accelerate(model: M) -> M:
     """Put `model`'s `nnx.Conv`, `nnx.BatchNorm` and `nnx.LayerNorm` layers on msjax's kernels.
 
-    It changes the model in place and returns it. The state tree stays as it was.
+    It changes the model in place and returns it. The state tree stays as it was. Your own
+    subclasses of the two normalisation layers are left alone.
     """
+    if not isinstance(model, nnx.Module):
+        raise ArgumentError(
+            f"accelerate takes an nnx.Module, got {type(model).__name__}; in Linen, pass "
+            "conv_general_dilated=msjax.ops.conv_general_dilated to each Conv"
+        )
     for _, module in nnx.iter_modules(model):
         if isinstance(module, nnx.Conv) and module.conv_general_dilated is lax.conv_general_dilated:
             module.conv_general_dilated = ops.conv_general_dilated
         elif type(module) in _SUBCLASSES:
-            object.__setattr__(module, "__class__", _SUBCLASSES[type(module)])
+            layer: Any = module
+            layer.use_fast_variance = False
+            object.__setattr__(layer, "__class__", _SUBCLASSES[type(layer)])
     return model

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from msjax import ops
 from msjax.errors import ArgumentError
-from msjax.nnx._images import on_images, planar, spatial
+from msjax.nnx._inputs import on_images, planar, require_features, spatial
 
 # A transposed filter has its inputs last.
 _LECUN_TRANSPOSED = nnx.initializers.lecun_normal(in_axis=-1, out_axis=-2)
@@ -69,6 +69,7 @@ class ConvTranspose(nnx.Module):
         )
 
     def __call__(self, x: Array) -> Array:
+        require_features(x, "in_features", self.kernel.shape[-1])
         rank, bias = len(self.kernel_size), None if self.bias is None else self.bias[...]
         x, kernel, bias = promote_dtype((x, self.kernel[...], bias), dtype=self.dtype)
         convolve = partial(

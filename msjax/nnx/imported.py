@@ -21,8 +21,21 @@ from msjax.schema.file import Source
 def load(
     source: Source, *, batch_axis: int | None = None, rngs: nnx.Rngs | None = None
 ) -> "Imported":
-    """The network in a training or an inference file, in eval mode. `rngs` is for dropout."""
-    return Imported(Program(Graph(schema.read(source))), batch_axis, rngs or nnx.Rngs(0))
+    """The network in a training or an inference file, in eval mode. `rngs` is for dropout.
+
+    `batch_axis` is the inputs' axis that holds the samples. By default the graph tells it.
+    """
+    return Imported(_Loaded(source), batch_axis, rngs or nnx.Rngs(0))
+
+
+class _Loaded(Program):
+    """A program that is pickled and copied as its file."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(Graph(schema.read(source)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Loaded, (schema.to_bytes(self.graph.file),)
 
 
 class Imported(nnx.Module):

@@ -7,10 +7,12 @@ from flax import nnx
 from jax import Array, lax
 
 from msjax import ops
+from msjax.nnx._inputs import require_features
 
 
 def _operands(layer: Any, x: Array, *statistics: Array) -> tuple[Array, Array, Array]:
     """x in the dtype to compute in, which `statistics` have a say in, the scale and the offset."""
+    require_features(x, "num_features", layer.num_features)
     scale, bias = (None if p is None else p[...] for p in (layer.scale, layer.bias))
     x, scale, bias, *_ = layer.promote_dtype((x, scale, bias, *statistics), dtype=layer.dtype)
     ones = jnp.ones(x.shape[-1], x.dtype)
@@ -34,6 +36,7 @@ class BatchNorm(nnx.BatchNorm):
             or self.axis_name
             or self.axis != -1
             or x.ndim < 2
+            or jnp.iscomplexobj(x)
         ):
             return super().__call__(x, use_running_average, mask=mask)
         operands = _operands(self, x, self.mean[...], self.var[...])
@@ -55,6 +58,7 @@ class LayerNorm(nnx.LayerNorm):
             mask is not None
             or self.axis_name
             or (self.reduction_axes, self.feature_axes) != (-1, -1)
+            or jnp.iscomplexobj(x)
         ):
             return super().__call__(x, mask=mask)
         return ops.layer_norm(*_operands(self, x), epsilon=self.epsilon)[0]

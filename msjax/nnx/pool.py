@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array
 
 from msjax import ops
-from msjax.nnx._images import on_images, planar, spatial
+from msjax.nnx._inputs import on_images, planar, spatial
 
 
 class _Pool(nnx.Module):

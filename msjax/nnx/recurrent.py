@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from msjax import ops
 from msjax.errors import ArgumentError
+from msjax.nnx._inputs import require_features
 
 _TORCH_NAMES = {
     "w_ih": "weight_ih",
@@ -64,6 +65,7 @@ class LSTM(nnx.Module):
             1 + bidirectional,
             time_major,
         )
+        self.in_features = in_features
         self.dropout, self.zoneout_cell, self.zoneout_hidden = dropout, zoneout_cell, zoneout_hidden
         self.deterministic, self.dtype, self.precision = deterministic, dtype, precision
         self.rngs = nnx.data(rngs["dropout"].fork() if dropout else None)
@@ -124,9 +126,18 @@ class LSTM(nnx.Module):
     def __call__(
         self, x: Array, state: tuple[Array, Array] | None = None, *, lengths: Any = None
     ) -> tuple[Array, tuple[Array, Array]]:
-        """`lengths` has the shape of the batch axes. Past a length, y is 0 and the state stays."""
+        """`state` is the initial `(h, c)`, shaped like the final one, and zero by default.
+
+        `lengths` has the shape of the batch axes. Past a length, y is 0 and the state stays. One
+        outside `[0, T]` is an error where its value is known, and is clipped under `jit`.
+        """
+        require_features(x, "in_features", self.in_features)
         x = x if self.time_major else jnp.moveaxis(x, -2, 0)
         batch = x.shape[1:-1]
+        leading = self.num_layers * self.directions, *batch
+        for part in jax.tree.leaves(state):
+            if part.shape[:-1] != leading:
+                raise ArgumentError(f"h and c must start with the axes {leading}, got {part.shape}")
 
         def merged(array: Array) -> Array:
             return array.reshape(len(array), math.prod(batch), array.shape[-1])

@@ -4,6 +4,9 @@ The weight keeps its dtype. The state comes back in float32 or wider, because a 
 underflows in float16. Hyper-parameters are scalars, and may be traced.
 """
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -33,12 +36,17 @@ def apply_momentum(
     return (wide - rate * step).astype(float_dtype(w)), accumulator
 
 
-def require_sgd_options(nesterov: bool, dampening: float) -> None:
+def require_sgd_options(nesterov: bool, dampening: Any) -> None:
+    if isinstance(dampening, jax.core.Tracer):
+        return
     if not dampening >= 0 or (nesterov and dampening > 0):
         raise ArgumentError(f"dampening must be at least 0, and 0 with nesterov; got {dampening}")
 
 
-@kernel(traced=["learning_rate", "momentum"])
+@kernel(
+    traced=["learning_rate", "momentum", "dampening"],
+    check=lambda *arrays, nesterov, dampening, **others: require_sgd_options(nesterov, dampening),
+)
 def sgd(
     w: Array,
     accumulator: Array,
@@ -48,7 +56,7 @@ def sgd(
     learning_rate: ArrayLike,
     momentum: ArrayLike = 0.0,
     nesterov: bool = False,
-    dampening: float = 0.0,
+    dampening: ArrayLike = 0.0,
     weight_decay: float = 0.0,
 ) -> tuple[Array, Array, Array]:
     """One step of SGD, giving `(w, accumulator, fresh)`. `accumulator` and `g` have w's shape.
@@ -56,11 +64,10 @@ def sgd(
     `fresh`, a scalar or of w's shape, is positive until the first step, which skips dampening.
     Without momentum the state is left as it is.
     """
-    require_sgd_options(nesterov, dampening)
     require_same_shape(w=w, accumulator=accumulator, g=g)
-    wide, old, g, rate, beta = widen(w, accumulator, g, learning_rate, momentum)
+    wide, old, g, rate, beta, damped = widen(w, accumulator, g, learning_rate, momentum, dampening)
     g = g + weight_decay * wide if weight_decay > 0 else g
-    new = jnp.where(fresh > 0, g, beta * old + (1 - dampening) * g)
+    new = jnp.where(fresh > 0, g, beta * old + (1 - damped) * g)
     step = jnp.where(beta > 0, g + beta * new if nesterov else new, g)
     state = jnp.where(beta > 0, new, old), jnp.where(beta > 0, 0, fresh)
     return (wide - rate * step).astype(float_dtype(w)), *state

@@ -6,7 +6,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from msjax.errors import FormatError, located
+from msjax.errors import ArgumentError, FormatError, located
 from msjax.schema.decode import Decoder
 from msjax.schema.encode import encode
 from msjax.schema.primitive import Primitive
@@ -131,3 +131,10 @@ def _check_tensor(tensor: Tensor) -> None:
                 f"tensor {name!r} holds {len(tensor.data):,} bytes, "
                 f"which does not fit {dtype} with dims {shape}"
             )
+
+
+def require_writable(path: str | os.PathLike[str]) -> None:
+    """Refuse now what `write` would refuse after the work is done."""
+    path = Path(path)
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ArgumentError(f"{path}: cannot write a file there")

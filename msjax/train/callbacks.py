@@ -2,23 +2,37 @@
 
 A callback is any `callback(model, logs)`. `logs` has the epoch's entries of the history, and a
 true result stops training. Epochs count on across calls to `fit`, and across a save and a load.
+If a callback has a method `start(model)`, `fit` calls that before the first step.
 """
 
 import math
 import os
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from msjax.errors import ArgumentError
+from msjax.schema.file import require_writable
 
 if TYPE_CHECKING:
     from msjax.train.model import Model
 
 Logs = Mapping[str, float]
 Callback = Callable[["Model", Logs], bool | None]
+
+
+def in_order(callbacks: Iterable[Callback]) -> list[Callback]:
+    """The callbacks as they are to run, which is with checkpoints last."""
+    if not isinstance(callbacks, Iterable):
+        raise ArgumentError(f"callbacks must be a list, got {type(callbacks).__name__}")
+    ordered = sorted(callbacks, key=lambda callback: isinstance(callback, Checkpoint))
+    for callback in ordered:
+        if isinstance(callback, type) or not callable(callback):
+            raise ArgumentError(f"a callback is a function or an instance, got {callback!r}")
+    return ordered
 
 
 def _score(logs: Logs, monitor: str) -> float:
@@ -32,12 +46,21 @@ def _score(logs: Logs, monitor: str) -> float:
 class Checkpoint:
     """Save to `path` after each epoch, or with `monitor` after each best one so far.
 
-    It runs after the other callbacks, so the file has the next epoch's learning rate.
+    It runs after the other callbacks, so the file has the next epoch's learning rate. The best
+    score lasts from one `fit` to the next, as long as the model is the same.
     """
 
     path: str | os.PathLike[str]
     monitor: str | None = None
     _best: float = field(default=math.inf, init=False)
+    _model: "weakref.ref[Model] | None" = field(default=None, init=False, repr=False)
+
+    def start(self, model: "Model") -> None:
+        """Refuse a path that cannot be written, and forget another model's best score."""
+        require_writable(self.path)
+        if self._model is None or self._model() is not model:
+            self._best = math.inf
+        self._model = weakref.ref(model)
 
     def __call__(self, model: "Model", logs: Logs) -> None:
         if self.monitor is None or _score(logs, self.monitor) < self._best:
@@ -55,6 +78,10 @@ class EarlyStopping:
     _best: float = field(default=math.inf, init=False)
     _waited: int = field(default=0, init=False)
     _variables: dict[str, np.ndarray] = field(default_factory=dict, init=False, repr=False)
+
+    def start(self, model: "Model") -> None:
+        """Forget any earlier `fit`, whose weights must not replace this one's."""
+        self._best, self._waited, self._variables = math.inf, 0, {}
 
     def __call__(self, model: "Model", logs: Logs) -> bool:
         if (score := _score(logs, self.monitor)) < self._best:

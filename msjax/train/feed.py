@@ -10,6 +10,7 @@ import numpy as np
 from msjax.errors import ArgumentError, DataError
 from msjax.graph import Program
 from msjax.graph.batch_axes import Axis, BatchAxes, find_batch_axes
+from msjax.graph.roles import input_bounds
 from msjax.schema import TensorSpec
 from msjax.train.batches import Batcher
 from msjax.train.inputs import Input
@@ -68,11 +69,11 @@ class Feed:
     @cached_property
     def inputs(self) -> list[Input]:
         """All inputs, in the file's order."""
-        return [Input(spec, self._classes(tensor)) for tensor, spec in self._specs.items()]
+        return [self._input(tensor) for tensor in self._specs]
 
     @cached_property
     def data(self) -> list[Input]:
-        return [Input(self._specs[tensor]) for tensor in self._roles.data]
+        return [self._input(tensor) for tensor in self._roles.data]
 
     @cached_property
     def batch_axes(self) -> BatchAxes | None:
@@ -130,6 +131,9 @@ class Feed:
                 f"so the model takes only its own shapes: {shapes}"
             )
         return self.batch_axes
+
+    def _input(self, tensor: int) -> Input:
+        return Input(self._specs[tensor], self._classes(tensor), input_bounds(self._graph, tensor))
 
     def _classes(self, tensor: int) -> int | None:
         """How many classes a target has, if it holds labels."""

@@ -55,6 +55,11 @@ class FineTuning:
     def __init__(
         self, program: Program, loss: Loss, optimizer: optax.GradientTransformation
     ) -> None:
+        if not callable(loss) or not hasattr(optimizer, "update"):
+            raise ArgumentError(
+                "loss must be a function of the predictions and the targets, and optimizer an "
+                "Optax transformation such as optax.adam(1e-3)"
+            )
         self.program, self.loss, self.optimizer = program, loss, optimizer
         weights, _ = network_variables(program.graph, program.roles)
         self._weights = [name for name in weights if name not in program.frozen]

@@ -7,9 +7,9 @@ import numpy as np
 from rich import progress as rich
 from rich.console import Console
 
-from msjax.errors import ArgumentError, DataError, DivergenceError
+from msjax.errors import ArgumentError, DataError, DivergenceError, located
 from msjax.train.batches import Batcher
-from msjax.train.callbacks import Callback, Checkpoint
+from msjax.train.callbacks import Callback, in_order
 from msjax.train.loop import Loop
 
 if TYPE_CHECKING:
@@ -38,13 +38,21 @@ def fit(
     callbacks: Sequence[Callback] = (),
     progress: bool | None = None,
 ) -> History:
+    if np.ndim(epochs):
+        raise ArgumentError("epochs must be a whole number; pass arrays as one tuple, (x, labels)")
     if not isinstance(epochs, int | np.integer) or epochs < 0:
         raise ArgumentError(f"epochs must be a whole number, got {epochs!r}")
     if epochs > 1 and (isinstance(data, Iterator) or isinstance(validation, Iterator)):
         raise DataError("an iterator lasts for one epoch; pass an iterable that can start again")
     batcher = trainer.batcher
-    if validation is not None and not batcher.is_stream(validation):
-        batcher.samples(validation)  # refuse it now, and not after an epoch
+    with located("validation"):
+        if validation is not None and not batcher.is_stream(validation):
+            for _ in batcher.chunks(validation):  # refuse it now, and not after an epoch
+                pass
+    callbacks = in_order(callbacks)
+    for callback in callbacks:
+        if hasattr(callback, "start"):
+            callback.start(model)
     total = None if batcher.is_stream(data) else len(batcher.samples(data)[0])
     console = Console(stderr=True)
     shown = console.is_terminal or console.is_jupyter if progress is None else progress
@@ -75,8 +83,7 @@ def fit(
                 sep="  ",
                 soft_wrap=True,
             )
-        ordered = sorted(callbacks, key=lambda callback: isinstance(callback, Checkpoint))
-        stops = [callback(model, logs) for callback in ordered]
+        stops = [callback(model, logs) for callback in callbacks]
         if any(stops):
             break
     return history

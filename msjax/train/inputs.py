@@ -10,10 +10,14 @@ from msjax.schema import TensorSpec
 
 
 class Input(NamedTuple):
-    """`classes` is set for a target that holds labels, as indices or as one-hot rows."""
+    """`classes` is set for a target that holds labels, as indices or as one-hot rows.
+
+    `bounds` is set where the graph makes no sense of values outside them.
+    """
 
     spec: TensorSpec
     classes: int | None = None
+    bounds: tuple[int, int] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -40,9 +44,9 @@ class Input(NamedTuple):
         if not hasattr(value, "shape"):
             value = np.asarray(value)
         if value.shape == self.shape and value.dtype == self.spec.dtype and not self.holds_indices:
-            return value
+            return self._bounded(value)
         if self.classes is None and self.takes_whole(value.shape):
-            return _cast(self.spec.name, np.asarray(value), self.spec.dtype)
+            return self._bounded(_cast(self.spec.name, np.asarray(value), self.spec.dtype))
         if tuple(value.shape) not in self.forms():
             raise self.mismatch(tuple(value.shape), self.shape)
         return self.converted(np.asarray(value), 0)
@@ -51,13 +55,16 @@ class Input(NamedTuple):
         """A batch in one of its `forms`, after `leading` other axes, in the file's form."""
         name, shape = self.spec.name, (*array.shape[:leading], *self.shape)
         if self.classes is None or (array.shape == shape and not self.holds_indices):
-            return _cast(name, array, self.spec.dtype)
+            return self._bounded(_cast(name, array, self.spec.dtype))
         if array.size > np.prod(shape):
             if not (np.isin(array, (0, 1)).all() and (array.sum(-1) == 1).all()):
                 raise DataError(f"input {name!r} takes class indices, or rows that are one-hot")
             array = array.argmax(-1)
         if array.dtype.kind == "f" and not self.holds_indices and (array != array.round()).any():
-            raise self.mismatch(array.shape[leading:], self.shape)
+            raise DataError(
+                f"input {name!r} takes {self.classes} numbers for each sample, or a whole number "
+                "that is its class"
+            )
         labels = _cast(name, array, np.dtype("int32"))
         if labels.size and not 0 <= labels.min() <= labels.max() < self.classes:
             bad = labels.min() if labels.min() < 0 else labels.max()
@@ -67,6 +74,15 @@ class Input(NamedTuple):
         if not self.holds_indices:
             labels = labels.reshape(-1, 1) == np.arange(self.classes)
         return labels.reshape(shape).astype(self.spec.dtype, copy=False)
+
+    def _bounded(self, array: Any) -> Any:
+        if self.bounds is not None:
+            (low, high), values = self.bounds, np.asarray(array)
+            if (outside := values[(values < low) | (values > high)]).size:
+                raise DataError(
+                    f"input {self.spec.name!r} takes values from {low} to {high}, got {outside[0]}"
+                )
+        return array
 
     def mismatch(self, got: Sequence[int], want: Sequence[int], axis: int = 0) -> DataError:
         """`want` has -1 for a batch axis of any length."""

@@ -20,7 +20,7 @@ from msjax.schema import TensorSpec
 from msjax.schema.file import Source
 from msjax.schema.primitive import suggestion
 from msjax.train import evaluation, fitting
-from msjax.train.callbacks import Callback
+from msjax.train.callbacks import Callback, StepDecay, in_order
 from msjax.train.feed import Feed
 from msjax.train.inputs import arrange
 from msjax.train.metrics import Accuracy
@@ -136,6 +136,8 @@ class Model:
         """Train no variable that matches one of the shell-style patterns. With none, train all."""
         frozen: list[str] = []
         for pattern in patterns:
+            if not isinstance(pattern, str):
+                raise ArgumentError(f"each pattern is an argument of its own, got {pattern!r}")
             found = [n for n in self.variables if n == pattern or fnmatch.fnmatchcase(n, pattern)]
             if not found:
                 raise ArgumentError(
@@ -217,6 +219,7 @@ class Model:
             validation: Data to evaluate after each epoch, as "val_loss" and "val_accuracy".
             shuffle: Draw a new order for arrays in each epoch. An iterable keeps its own.
             schedule: An Optax schedule, from the number of updates so far to the learning rate.
+                The model keeps the last rate that it gave.
             virtual_batch: Update once for this many batches, with their mean gradient.
             callbacks: See `msjax.train.callbacks`.
             progress: Show a bar and a line per epoch; by default on a terminal or in a notebook.
@@ -224,6 +227,11 @@ class Model:
         self.program.loss_tensor()
         if virtual_batch < 1:
             raise ArgumentError(f"virtual_batch must be at least 1, got {virtual_batch}")
+        callbacks = in_order(callbacks)
+        if schedule is not None and not callable(schedule):
+            raise ArgumentError("schedule must be a function; for one rate, set `learning_rate`")
+        if schedule is not None and any(isinstance(each, StepDecay) for each in callbacks):
+            raise ArgumentError("a schedule and StepDecay both set the learning rate; choose one")
         trainer = self._own_nodes.trainer(schedule, virtual_batch, lambda: self.state)
         return fitting.fit(
             self,

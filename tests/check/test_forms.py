@@ -256,3 +256,39 @@ def test_a_report_as_json_html_and_figure():
 def test_misuse_is_refused(options):
     with pytest.raises(MsjaxError):
         check_gradient(jnp.sin, (X,), **options)
+
+
+@pytest.mark.parametrize(("dtype", "gain"), [("bfloat16", 1), ("float32", 3)])
+def test_a_layer_with_saturated_units_passes(dtype, gain):
+    def backward(dy, x, w):
+        y = jnp.tanh(x @ w)
+        inner = dy * (1 - y * y)
+        return inner @ w.T, x.T @ inner
+
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        x, w = (
+            jnp.asarray(rng.normal(size=(2, 8)), dtype),
+            jnp.asarray(rng.normal(size=(8, 8)), dtype),
+        )
+        assert_gradient(lambda x, w: jnp.tanh(x @ w), (x, gain * w), backward=backward)
+
+
+def test_notes_on_a_passing_gradient():
+    assert check_gradient(jnp.sin, (X,), candidate=jnp.sin).notes == ()
+    shifted = check_gradient(jnp.sin, (X,), candidate=lambda x: jnp.sin(x) + 1)
+    assert "forward results differ" in str(shifted)
+    assert "those of bfloat16" in str(check_gradient(jnp.multiply, (X, jnp.bfloat16(X))))
+
+
+@pytest.mark.parametrize(
+    ("reference", "options", "message"),
+    [
+        (np.sin, {}, "written in jax.numpy"),
+        (jnp.sin, {"under": ["jit"]}, "only with `under`"),
+        (jnp.sin, {"forward": np.sin}, "must return a pair"),
+    ],
+)
+def test_mistakes_in_the_call_are_named(reference, options, message):
+    with pytest.raises(MsjaxError, match=message):
+        check_gradient(reference, (X,), backward=lambda dy, x: (dy * np.cos(x),), **options)

@@ -1,3 +1,5 @@
+import copy
+import pickle
 import re
 
 import jax
@@ -154,3 +156,27 @@ def test_examples(name):
     result = python(ROOT / "examples" / f"{name}.py")
     assert min(map(int, re.findall(r"(\d+)%", result.stdout)), default=0) >= 90, result.stderr
     assert result.returncode == 0, result.stderr
+
+
+def test_accelerated_norms_survive_a_large_mean_on_any_axis(rng):
+    layer = layers.accelerate(nnx.BatchNorm(6, axis=1, rngs=nnx.Rngs(0)))
+    assert_close(layer(normal(rng, 4, 6, 6, 8) + 1e4).std(), 1, 1e-3)
+
+
+def test_an_imported_module_can_be_pickled_and_copied():
+    module, x = layers.load(model_path("mlp_bn1d")), golden_batches("mlp_bn1d")[0][0]
+    for twin in pickle.loads(pickle.dumps(module)), copy.deepcopy(module):
+        assert_close(twin(x), module(x), 0)
+
+
+def test_mistakes_are_named():
+    rngs, x = nnx.Rngs(0), jnp.ones((2, 5, 3))
+    for call, message in (
+        (lambda: layers.accelerate(nnx.Conv), "takes an nnx.Module"),
+        (lambda: layers.LSTM(4, 4, rngs=rngs)(x), "in_features=4"),
+        (lambda: layers.ConvTranspose(4, 4, 2, rngs=rngs)(x), "in_features=4"),
+        (lambda: layers.LayerNorm(4, rngs=rngs)(x), "num_features=4"),
+        (lambda: layers.LSTM(3, 4, rngs=rngs)(x, (jnp.ones((2, 4)),) * 2), r"axes \(1, 2\)"),
+    ):
+        with pytest.raises(MsjaxError, match=message):
+            call()

@@ -267,3 +267,41 @@ def test_a_head_trains_on_a_frozen_backbone(tmp_path, rng):
     assert_close(msjax.load(tmp_path / "both.ms").predict(x), head.predict(features))
     with pytest.raises(MsjaxError, match="cannot join"):
         load("mlp_bce", backbone=backbone)
+
+
+def test_callbacks_do_not_carry_one_model_into_another(tmp_path):
+    data, path = samples(20), tmp_path / "best.ms"
+    callbacks = [EarlyStopping("loss", patience=1), Checkpoint(path, "loss")]
+    load().fit(data, 10, callbacks=callbacks)
+    second, fresh = load(), load()
+    second.fit(data, callbacks=iter(callbacks))
+    fresh.fit(data)
+    same_variables(second, fresh)
+    same_variables(msjax.load(path), fresh)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"validation": (samples(20)[0], np.full(20, 99))}, "validation: .* label 99"),
+        ({"callbacks": [Checkpoint("no/such/folder.ms")]}, "cannot write"),
+        ({"callbacks": [EarlyStopping]}, "an instance"),
+        ({"callbacks": StepDecay(0.5)}, "must be a list"),
+        ({"callbacks": [StepDecay(0.5)], "schedule": optax.constant_schedule(1)}, "choose one"),
+        ({"schedule": 0.1}, "must be a function"),
+        ({"epochs": np.zeros(20)}, "one tuple"),
+    ],
+)
+def test_a_mistake_stops_fit_before_its_first_step(options, message):
+    model = load()
+    with pytest.raises(MsjaxError, match=message):
+        model.fit(samples(20), **options)
+    same_variables(model, load(), 0)
+
+
+def test_values_that_the_graph_makes_no_sense_of_are_refused():
+    words, masks = golden_batches("text_lstm")[0], golden_batches("unet_resize")[0]
+    with pytest.raises(MsjaxError, match="from -30 to 29"):
+        load("text_lstm").predict(words[0] + 30)
+    with pytest.raises(MsjaxError, match="from 0 to 1"):
+        load("unet_resize").train_step(masks[0], masks[1] * 255)

@@ -32,7 +32,8 @@ def run(which: Pass, a: Array, b: Array, problem: Problem, algorithm: str | None
     if algorithm is not None:
         require_choice("algorithm", algorithm, select.ALGORITHMS)
         if not select.applies(algorithm, problem):
-            raise ArgumentError(f"algorithm {algorithm!r} does not apply to this convolution")
+            needs = select.NEEDS[algorithm]
+            raise ArgumentError(f"algorithm {algorithm!r} does not apply here: it needs {needs}")
         return by(algorithm, a, b)
     return lax.platform_dependent(
         *cast((a, b), dtype),

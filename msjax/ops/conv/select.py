@@ -21,6 +21,12 @@ ALGORITHMS: dict[str, Any] = {
     "depthwise": depthwise,
     **WINOGRAD,
 }
+NEEDS = {
+    "adjoint": "a stride of 1",
+    "depthwise": f"at most {depthwise.MAX_INPUTS} input channels per group",
+    "winograd2": "a 3x3 or 5x5 filter, with a stride and a dilation of 1",
+    "winograd4": "a 3x3 filter, with a stride and a dilation of 1",
+}
 
 # XLA hands convolutions of more channels than this to YNNPACK, which before jax 0.11 runs them
 # on one thread.

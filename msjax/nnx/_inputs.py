@@ -1,4 +1,4 @@
-"""Runs the NHWC ops on inputs with any batch axes, and with one spatial axis or two."""
+"""Fits a layer's input, with any batch axes and one spatial axis or two, to the ops."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,6 +22,11 @@ def planar(value: Any, rank: int, neutral: int) -> Any:
     if rank == 2 or value is None or isinstance(value, str):
         return value
     return neutral, *([value] if isinstance(value, int) else value)
+
+
+def require_features(x: Array, name: str, count: int) -> None:
+    if x.shape[-1:] != (count,):
+        raise ArgumentError(f"the layer has {name}={count}, but x has shape {x.shape}")
 
 
 def on_images(function: Callable[[Array], Array], x: Array, rank: int) -> Array:
