@@ -2,7 +2,8 @@
 
 A callback is any `callback(model, logs)`. `logs` has the epoch's entries of the history, and a
 true result stops training. Epochs count on across calls to `fit`, and across a save and a load.
-If a callback has a method `start(model)`, `fit` calls that before the first step.
+If a callback has a method `start(model, validate)`, `fit` calls that before the first step.
+`validate()` gives the validation entries for the weights as they are.
 """
 
 import math
@@ -47,7 +48,8 @@ class Checkpoint:
     """Save to `path` after each epoch, or with `monitor` after each best one so far.
 
     It runs after the other callbacks, so the file has the next epoch's learning rate. The best
-    score lasts from one `fit` to the next, as long as the model is the same.
+    score lasts from one `fit` to the next, as long as the model is the same. If the file exists,
+    as on resuming, an epoch must also beat the starting weights' validation score to replace it.
     """
 
     path: str | os.PathLike[str]
@@ -55,11 +57,15 @@ class Checkpoint:
     _best: float = field(default=math.inf, init=False)
     _model: "weakref.ref[Model] | None" = field(default=None, init=False, repr=False)
 
-    def start(self, model: "Model") -> None:
+    def start(self, model: "Model", validate: Callable[[], Logs]) -> None:
         """Refuse a path that cannot be written, and forget another model's best score."""
         require_writable(self.path)
         if self._model is None or self._model() is not model:
-            self._best = math.inf
+            logs = validate() if self.monitor and os.path.exists(self.path) else {}
+            score = (
+                _score(logs, self.monitor) if self.monitor and self.monitor in logs else math.inf
+            )
+            self._best = math.inf if math.isnan(score) else score
         self._model = weakref.ref(model)
 
     def __call__(self, model: "Model", logs: Logs) -> None:
@@ -79,7 +85,7 @@ class EarlyStopping:
     _waited: int = field(default=0, init=False)
     _variables: dict[str, np.ndarray] = field(default_factory=dict, init=False, repr=False)
 
-    def start(self, model: "Model") -> None:
+    def start(self, model: "Model", validate: Callable[[], Logs]) -> None:
         """Forget any earlier `fit`, whose weights must not replace this one's."""
         self._best, self._waited, self._variables = math.inf, 0, {}
 

@@ -49,10 +49,16 @@ def fit(
         if validation is not None and not batcher.is_stream(validation):
             for _ in batcher.chunks(validation):  # refuse it now, and not after an epoch
                 pass
+
+    def validate() -> dict[str, float]:
+        measures = {} if validation is None else trainer.evaluate(validation)
+        return {f"val_{name}": value for name, value in measures.items()}
+
     callbacks = in_order(callbacks)
     for callback in callbacks:
         if hasattr(callback, "start"):
-            callback.start(model)
+            # An iterator lasts for one evaluation, which is the epoch's.
+            callback.start(model, dict if isinstance(validation, Iterator) else validate)
     total = None if batcher.is_stream(data) else len(batcher.samples(data)[0])
     console = Console(stderr=True)
     shown = console.is_terminal or console.is_jupyter if progress is None else progress
@@ -72,8 +78,7 @@ def fit(
         ) as bar:
             logs = _epoch(model, trainer, data, shuffle, bar, bar.add_task("", total=total))
         model.epoch += 1
-        if validation is not None:
-            logs |= {f"val_{name}": value for name, value in trainer.evaluate(validation).items()}
+        logs |= validate()
         for name, value in logs.items():
             history.setdefault(name, []).append(value)
         if shown:

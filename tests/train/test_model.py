@@ -305,3 +305,12 @@ def test_values_that_the_graph_makes_no_sense_of_are_refused():
         load("text_lstm").predict(words[0] + 30)
     with pytest.raises(MsjaxError, match="from 0 to 1"):
         load("unet_resize").train_step(masks[0], masks[1] * 255)
+
+
+def test_resuming_keeps_the_best_checkpoint(tmp_path):
+    (x, labels), path, best = samples(20), tmp_path / "best.ms", load()
+    options = {"validation": (x, (labels + 1) % 3)}  # which training only makes worse
+    best.fit((x, labels), 10)
+    best.save(path)
+    msjax.load(path).fit((x, labels), 2, callbacks=[Checkpoint(path, "val_loss")], **options)
+    same_variables(msjax.load(path), best, 0)
