@@ -136,6 +136,8 @@ def run(
 def export(model: ModelPath, output: Output, force: Force = False) -> None:
     """Write the inference file, for MindSpore Lite to run."""
     _require_writable(output, force)
+    if output.exists() and output.samefile(model):
+        raise ArgumentError(f"{output}: the export would replace the file that it is made from")
     _load(model).save(output, inference=True)
     say(f"saved {output}")
 

@@ -187,16 +187,18 @@ class Model:
 
         data = list(data) if isinstance(data, Iterator) else data
         batcher = labelled_batcher(feed, data)
-        accuracy, labels = Accuracy(batcher.axes[-1]), batcher.inputs[-1]
-        if not labels.holds_indices and labels.shape != feed.predictions[0].shape:
-            raise DataError(
-                "labels must be class indices or one-hot rows, for "
-                f"predictions of {feed.predictions[0].shape}"
-            )
-        return evaluation.evaluate(
-            lambda b: {"accuracy": accuracy(self._predict(variables, b[:-1])[0], b[-1])},
-            batcher,
-            data,
+        labels, shape = batcher.inputs[-1], feed.predictions[0].shape
+        accuracy = Accuracy(batcher.axes[-1], only_one_hot=not labels.holds_indices)
+
+        def measure(batch: Sequence[Any]) -> dict[str, Array]:
+            return {"accuracy": accuracy(self._predict(variables, batch[:-1])[0], batch[-1])}
+
+        fits = labels.holds_indices or labels.shape == shape
+        if fits and (measures := evaluation.evaluate(measure, batcher, data)):
+            return measures
+        raise DataError(
+            f"labels must be class indices or one-hot rows, for predictions of {shape}: "
+            "an inference file has no loss to say what other targets mean"
         )
 
     def fit(

@@ -145,3 +145,9 @@ def test_damaged_data_files(folder, name, content, message):
     (folder / name).write_bytes(content)
     with pytest.raises(MsjaxError, match=f"{name}: .*{message}"):
         read_arrays([name], SPECS)
+
+
+def test_an_export_never_replaces_its_training_file(folder):
+    (folder / "own.ms").write_bytes(LENET.read_bytes())
+    assert command("export", "own.ms", "-o", "./own.ms", "--force").returncode == 2
+    assert (folder / "own.ms").read_bytes() == LENET.read_bytes()
