@@ -316,8 +316,9 @@ def test_resuming_keeps_the_best_checkpoint(tmp_path):
     same_variables(msjax.load(path), best, 0)
 
 
-def test_an_inference_file_does_not_score_several_labels_as_one():
-    model, (x, _) = msjax.load(MODELS / "mlp_bce" / "infer.ms"), samples(20, 9)
+def test_an_inference_file_does_not_score_several_labels_as_one(tmp_path):
+    load("mlp_bce").save(tmp_path / "deploy.ms", inference=True)
+    model, (x, _) = msjax.load(tmp_path / "deploy.ms"), samples(20, 9)
     labels = model.predict(x).argmax(1)
     assert model.evaluate((x, np.eye(3)[labels])) == {"accuracy": 1}
     with pytest.raises(MsjaxError, match="one-hot rows"):
