@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from msjax.errors import ArgumentError
-from msjax.schema.file import require_writable
+from msjax.errors import ArgumentError, MsjaxError
+from msjax.graph import Graph
+from msjax.schema.file import read, require_writable
 
 if TYPE_CHECKING:
     from msjax.train.model import Model
@@ -49,7 +50,7 @@ class Checkpoint:
 
     It runs after the other callbacks, so the file has the next epoch's learning rate. The best
     score lasts from one `fit` to the next, as long as the model is the same. If the file exists,
-    as on resuming, an epoch must also beat the starting weights' validation score to replace it.
+    as on resuming, an epoch must also beat that file's validation score to replace it.
     """
 
     path: str | os.PathLike[str]
@@ -61,12 +62,27 @@ class Checkpoint:
         """Refuse a path that cannot be written, and forget another model's best score."""
         require_writable(self.path)
         if self._model is None or self._model() is not model:
-            logs = validate() if self.monitor and os.path.exists(self.path) else {}
+            logs = self._saved_logs(model, validate) if self.monitor else {}
             score = (
                 _score(logs, self.monitor) if self.monitor and self.monitor in logs else math.inf
             )
             self._best = math.inf if math.isnan(score) else score
         self._model = weakref.ref(model)
+
+    def _saved_logs(self, model: "Model", validate: Callable[[], Logs]) -> Logs:
+        """The validation of the weights in the file, if it holds this network."""
+        state = model.state
+        try:
+            saved = Graph(read(self.path)).initial_variables()
+            if set(saved) != set(model.variables):
+                return {}
+            model.variables.update(saved)
+        except (FileNotFoundError, MsjaxError):
+            return {}
+        try:
+            return validate()
+        finally:
+            model.state = state
 
     def __call__(self, model: "Model", logs: Logs) -> None:
         if self.monitor is None or _score(logs, self.monitor) < self._best:

@@ -309,11 +309,13 @@ def test_values_that_the_graph_makes_no_sense_of_are_refused():
 
 def test_resuming_keeps_the_best_checkpoint(tmp_path):
     (x, labels), path, best = samples(20), tmp_path / "best.ms", load()
-    options = {"validation": (x, (labels + 1) % 3)}  # which training only makes worse
-    best.fit((x, labels), 10)
+    best.fit((x, labels), 20)
     best.save(path)
-    msjax.load(path).fit((x, labels), 2, callbacks=[Checkpoint(path, "val_loss")], **options)
+    worse, unwatched = load(), load()
+    worse.fit((x, labels), 2, validation=(x, labels), callbacks=[Checkpoint(path, "val_loss")])
+    unwatched.fit((x, labels), 2)
     same_variables(msjax.load(path), best, 0)
+    same_variables(worse, unwatched, 0)
 
 
 def test_an_inference_file_does_not_score_several_labels_as_one(tmp_path):
