@@ -46,7 +46,7 @@ def _batch_moments(x: Array) -> tuple[Array, Array]:
     rows = x.reshape(len(x), -1, x.shape[-1])
     near = rows[:, : -(-rows.shape[1] // _SAMPLED_SHARE)].mean((0, 1))
     centred = rows - near
-    shift, square = _batch_sums(centred, centred * centred) / math.prod(x.shape[:-1])
+    shift, square = channel_sums([centred, centred * centred]) / math.prod(x.shape[:-1])
     return near + shift, jnp.maximum(square - shift * shift, 0)
 
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from msjax.errors import DataError
 from msjax.graph.batch_axes import Axis
+from msjax.ops._blocks import MAX_WORKSPACE_BYTES
 from msjax.train.inputs import Input, arrange
 
-_CHUNK_BYTES = 28 << 20  # the C library recycles allocations below 32 MiB
 _CHUNK_BATCHES = 32
 
 
@@ -61,7 +61,7 @@ class Batcher:
     ) -> Iterator[Chunk]:
         """Chunks of a multiple of `group` batches. `rng` shuffles arrays, but not a stream."""
         batch_bytes = sum(math.prod(i.shape) * i.spec.dtype.itemsize for i in self.inputs)
-        most = max(min(_CHUNK_BYTES // max(batch_bytes, 1), _CHUNK_BATCHES) // group, 1)
+        most = max(min(MAX_WORKSPACE_BYTES // max(batch_bytes, 1), _CHUNK_BATCHES) // group, 1)
         step = self.size * group
         if self.is_stream(data):
             yield from self._stream_chunks(data, most * step)

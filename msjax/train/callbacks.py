@@ -62,27 +62,27 @@ class Checkpoint:
         """Refuse a path that cannot be written, and forget another model's best score."""
         require_writable(self.path)
         if self._model is None or self._model() is not model:
-            logs = self._saved_logs(model, validate) if self.monitor else {}
-            score = (
-                _score(logs, self.monitor) if self.monitor and self.monitor in logs else math.inf
-            )
-            self._best = math.inf if math.isnan(score) else score
+            self._best = self._saved_score(model, validate)
         self._model = weakref.ref(model)
 
-    def _saved_logs(self, model: "Model", validate: Callable[[], Logs]) -> Logs:
-        """The validation of the weights in the file, if it holds this network."""
+    def _saved_score(self, model: "Model", validate: Callable[[], Logs]) -> float:
+        """The validation score of the file's weights, or infinity if there is none to beat."""
+        if not self.monitor:
+            return math.inf
         state = model.state
         try:
             saved = Graph(read(self.path)).initial_variables()
             if set(saved) != set(model.variables):
-                return {}
+                return math.inf
             model.variables.update(saved)
         except (FileNotFoundError, MsjaxError):
-            return {}
+            return math.inf
         try:
-            return validate()
+            logs = validate()
         finally:
             model.state = state
+        known = self.monitor in logs and not math.isnan(logs[self.monitor])
+        return _score(logs, self.monitor) if known else math.inf
 
     def __call__(self, model: "Model", logs: Logs) -> None:
         if self.monitor is None or _score(logs, self.monitor) < self._best:
