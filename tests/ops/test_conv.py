@@ -1,3 +1,4 @@
+import re
 from functools import partial
 from typing import get_args
 
@@ -143,6 +144,16 @@ def test_an_infinity_spreads_no_further_than_in_the_direct_sum(rng, algorithm):
     x[0, 4, 4, 0], dy[0, 2, 3, 0] = np.inf, np.nan
     got = value_and_gradients(partial(ops.conv2d, groups=2, algorithm=algorithm), (x, w), dy)
     assert [int((~np.isfinite(leaf)).sum()) for leaf in jax.tree.leaves(got)] == [9, 9, 9]
+
+
+@pytest.mark.parametrize("algorithm", select.ALGORITHMS)
+def test_every_product_gets_the_precision(algorithm):
+    conv = partial(ops.conv2d, precision="high", algorithm=algorithm)
+    x, w, dy = np.ones((1, 9, 9, 2), "f"), np.ones((3, 3, 2, 2), "f"), np.ones((1, 7, 7, 2), "f")
+    text = jax.jit(lambda x, w, dy: (jax.vjp(conv, x, w)[1](dy), conv(x, w))).lower(x, w, dy)
+    lines = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text.as_text())
+    assert lines or algorithm == "depthwise"
+    assert [line for line in lines if not re.search(r"\bHIGH\b", line)] == []
 
 
 def test_groups_with_stride_and_dilation():

@@ -40,7 +40,7 @@ def grad_filter(dy: Array, x: Array, problem: Problem) -> Array:
     band = _band(problem.window.columns)
     wide = products.grad_filter(_merge_y(dy, problem), _merge_x(x, problem), merged(problem))
     wide = wide.reshape(len(wide), -1, problem.inputs, band.shape[1], problem.outputs)
-    return jnp.einsum("pjt,hpijo->htio", band.astype(x.dtype), wide)
+    return jnp.einsum("pjt,hpijo->htio", band.astype(x.dtype), wide, precision=problem.precision)
 
 
 def _run(columns: Axis) -> int:
@@ -57,8 +57,8 @@ def _band(columns: Axis) -> np.ndarray:
 
 def _banded(w: Array, problem: Problem) -> Array:
     band = _band(problem.window.columns).astype(w.dtype)
-    wide = merged(problem)
-    return jnp.einsum("pjt,htio->hpijo", band, w).reshape(len(w), 2, wide.inputs, wide.outputs)
+    banded = jnp.einsum("pjt,htio->hpijo", band, w, precision=problem.precision)
+    return banded.reshape(*merged(problem).w_shape[:3], -1)
 
 
 def _x_edges(problem: Problem) -> tuple[int, int]:

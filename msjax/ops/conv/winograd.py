@@ -71,13 +71,12 @@ class Winograd:
         window, groups = problem.window, problem.groups
         of_input, of_filter, of_output = _transforms(self.tile, window.rows.kernel)
         taps = jnp.moveaxis(w.reshape(window.tap_count, problem.inputs, groups, -1), 2, 1)
-        filters = [
-            jnp.tensordot(np.kron(row, of_filter).astype(w.dtype), taps, 1) for row in of_filter
-        ]
+        filters = [_transform(np.kron(row, of_filter), taps, problem) for row in of_filter]
+        product = partial(jnp.matmul, precision=problem.precision)
 
         def block(x: Array) -> Array:
             tiles = len(x), *self.counts(window)
-            rows = map(jnp.matmul, _evaluate(of_input, x, self._tiling(window), groups), filters)
+            rows = map(product, _evaluate(of_input, x, self._tiling(window), groups), filters)
             planes = [jnp.moveaxis(row, 1, 2).reshape(len(row), *tiles, -1) for row in rows]
             strips = apart(lambda *planes: _combine(of_output.T, planes, 3), *planes)
             y = _combine(of_output.T, list(strips), 4)
@@ -90,12 +89,13 @@ class Winograd:
         window, groups, tile = problem.window, problem.groups, self.tile
         of_input, of_filter, of_output = _transforms(tile, window.rows.kernel)
         output_tiling = Window.over(window.out, tile, tile, [(0, -a.out % tile) for a in window])
+        product = partial(jnp.einsum, "pgti,pgto->pgio", precision=problem.precision)
 
         def block(dy: Array, x: Array) -> Array:
             inputs = _evaluate(of_input, x, self._tiling(window), groups)
             outputs = _evaluate(of_output, dy, output_tiling, groups)
-            rows = map(partial(jnp.einsum, "pgti,pgto->pgio"), inputs, outputs)
-            strips = [jnp.tensordot(of_filter.T.astype(x.dtype), row, 1) for row in rows]
+            rows = map(product, inputs, outputs)
+            strips = [_transform(of_filter.T, row, problem) for row in rows]
             return _combine(of_filter.T, strips, 0)
 
         return jnp.moveaxis(self._blocks(problem).sum(block, dy, x), 2, 3).reshape(problem.w_shape)
@@ -121,6 +121,10 @@ def _transforms(tile: int, kernel: int) -> tuple[np.ndarray, ...]:
 
     # Rounding makes exact the zeros that inversion leaves near 1e-16.
     return np.linalg.inv(evaluate(side)).T.round(15), evaluate(kernel), evaluate(tile)
+
+
+def _transform(matrix: np.ndarray, array: Array, problem: Problem) -> Array:
+    return jnp.tensordot(matrix.astype(array.dtype), array, 1, precision=problem.precision)
 
 
 def _evaluate(matrix: np.ndarray, x: Array, tiling: Window, groups: int) -> list[Array]:
