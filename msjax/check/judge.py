@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from msjax.check.compare import Comparison, compare
@@ -38,10 +37,8 @@ def judge(
         return report(Verdict.FAIL, mismatches)
 
     given: list[Any] = [*problem.arrays, *oracle.outputs, *(g for g in results[0] if g is not None)]
-    precision, rng = (
-        Precision.of([array.dtype for array in given]),
-        np.random.default_rng([seed, 1]),
-    )
+    precision = Precision.of([array.dtype for array in given])
+    rng = np.random.default_rng([seed, 1])
     with np.errstate(all="ignore"):  # NaN and infinity are findings here, not accidents
         arrays, comparisons = _wide(problem.arrays), []
         for cotangent, result in zip(cotangents, results, strict=True):
@@ -66,9 +63,8 @@ def judge(
     if verdict.ok and not visible:
         note = "the true gradient is zero everywhere, which a broken kernel could return too"
         return report(Verdict.INCONCLUSIVE, findings, note)
-    coarsest = max((array.dtype for array in given), key=lambda dtype: jnp.finfo(dtype).eps)
-    if any(array.dtype.itemsize > coarsest.itemsize for array in problem.arrays):
-        return report(verdict, findings, f"the tolerances are those of {coarsest}")
+    if any(array.dtype.itemsize > precision.dtype.itemsize for array in problem.arrays):
+        return report(verdict, findings, f"the tolerances are those of {precision.dtype}")
     return report(verdict, findings)
 
 

@@ -20,6 +20,7 @@ _SAMPLES = 4
 class Precision(NamedTuple):
     """Relative errors that rounding in one dtype explains."""
 
+    dtype: np.dtype
     epsilon: float
     of_terms: float  # of the terms that an element is the sum of
     of_neighbours: float  # of a typical element, since algorithms such as Winograd's mix them
@@ -29,23 +30,17 @@ class Precision(NamedTuple):
 
     @classmethod
     def of(cls, dtypes: Sequence[Any]) -> "Precision":
+        """That of the coarsest of these dtypes."""
         limits = max((jnp.finfo(dtype) for dtype in dtypes), key=lambda info: info.eps)
         # Against a float64 kernel the oracle is no better than the kernel.
         epsilon = max(float(limits.eps), 2.0**-40)
         if limits.bits <= 16:  # sums are expected in float32, so only their results are rounded
             tiny = limits.smallest_subnormal * 4 if limits.nexp < 8 else limits.smallest_normal
-            return cls(
-                epsilon, 4 * epsilon, 2 * epsilon, 2 * epsilon, float(tiny), float(limits.max)
-            )
-        # This admits a plain running sum of a million terms, and is still 16 times below 0.1%.
-        return cls(
-            epsilon,
-            512 * epsilon,
-            64 * epsilon,
-            8 * epsilon,
-            float(limits.smallest_normal),
-            float(limits.max),
-        )
+            factors = 4, 2, 2
+        else:  # admits a plain running sum of a million terms, and is still 16 times below 0.1%
+            tiny, factors = limits.smallest_normal, (512, 64, 8)
+        terms, neighbours, inputs = (factor * epsilon for factor in factors)
+        return cls(limits.dtype, epsilon, terms, neighbours, inputs, float(tiny), float(limits.max))
 
 
 def magnitude(array: np.ndarray) -> np.ndarray:
