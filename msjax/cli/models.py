@@ -64,7 +64,7 @@ def train(
     force: Force = False,
 ) -> None:
     """Train a training file, and save it after each epoch and on Ctrl-C. Train that to resume."""
-    _require_writable(output, force)
+    _require_writable(output, force, *data, *(validation or ()))
     loaded = _load(model, seed=seed)
     from msjax.train import Checkpoint, StepDecay
 
@@ -117,7 +117,7 @@ def run(
     """Write the predictions to a .npy file, or to a .npz file as out0, out1 and so on."""
     if output.suffix not in (".npy", ".npz"):
         raise ArgumentError(f"{output}: the output must be a .npy or a .npz file")
-    _require_writable(output, force)
+    _require_writable(output, force, model, *data)
     loaded = _load(model)
     import numpy as np
 
@@ -135,19 +135,21 @@ def run(
 
 def export(model: ModelPath, output: Output, force: Force = False) -> None:
     """Write the inference file, for MindSpore Lite to run."""
-    _require_writable(output, force)
-    if output.exists() and output.samefile(model):
-        raise ArgumentError(f"{output}: the export would replace the file that it is made from")
+    _require_writable(output, force, model)
     _load(model).save(output, inference=True)
     say(f"saved {output}")
 
 
-def _require_writable(output: Path, force: bool) -> None:
+def _require_writable(output: Path, force: bool, *sources: Path) -> None:
     """Refuse now, and not after the work is done."""
     from msjax.schema.file import require_writable
 
     require_writable(output)
-    if output.exists() and not force:
+    if not output.exists():
+        return
+    if any(source.exists() and output.samefile(source) for source in sources):
+        raise ArgumentError(f"{output}: the output would replace a file that it is made from")
+    if not force:
         raise ArgumentError(f"{output} exists; pass --force to replace it")
 
 

@@ -71,7 +71,7 @@ def test_train_interrupt_resume_evaluate_export_and_run(folder):
     [
         (("inspect", "absent.ms"), "absent.ms: No such file"),
         (("export", LENET), "Missing option"),
-        (("export", LENET, "-o", LENET), "pass --force"),
+        (("export", LENET, "-o", "t10k-labels.idx1-ubyte"), "pass --force"),
         (("eval", LENET, "."), "pass --scale 1/255"),
         (
             ("eval", LENET, ".", "--scale", "1"),
@@ -147,7 +147,12 @@ def test_damaged_data_files(folder, name, content, message):
         read_arrays([name], SPECS)
 
 
-def test_an_export_never_replaces_its_training_file(folder):
-    (folder / "own.ms").write_bytes(LENET.read_bytes())
-    assert command("export", "own.ms", "-o", "./own.ms", "--force").returncode == 2
-    assert (folder / "own.ms").read_bytes() == LENET.read_bytes()
+@pytest.mark.parametrize(
+    "arguments",
+    [("export",), ("run", LENET), ("train", LENET), ("train", LENET, ".", "--validation")],
+)
+def test_an_output_never_replaces_what_it_is_made_from(folder, arguments):
+    (folder / "own.npz").write_bytes(b"kept")
+    result = command(*arguments, "own.npz", "-o", folder / "own.npz", "--force")
+    assert (result.returncode, "made from" in result.stderr) == (2, True)
+    assert (folder / "own.npz").read_bytes() == b"kept"
