@@ -27,14 +27,21 @@ Callback = Callable[["Model", Logs], bool | None]
 
 
 def in_order(callbacks: Iterable[Callback]) -> list[Callback]:
-    """The callbacks as they are to run, which is with checkpoints last."""
+    """The callbacks as they are to run."""
     if not isinstance(callbacks, Iterable):
         raise ArgumentError(f"callbacks must be a list, got {type(callbacks).__name__}")
-    ordered = sorted(callbacks, key=lambda callback: isinstance(callback, Checkpoint))
+    ordered = sorted(callbacks, key=_turn)
     for callback in ordered:
         if isinstance(callback, type) or not callable(callback):
             raise ArgumentError(f"a callback is a function or an instance, got {callback!r}")
     return ordered
+
+
+def _turn(callback: Callback) -> int:
+    """A score belongs to the epoch's own weights, which `EarlyStopping` may then replace."""
+    if isinstance(callback, Checkpoint):
+        return 1 if callback.monitor else 3
+    return 2 if isinstance(callback, EarlyStopping) else 0
 
 
 def _score(logs: Logs, monitor: str) -> float:
@@ -48,7 +55,7 @@ def _score(logs: Logs, monitor: str) -> float:
 class Checkpoint:
     """Save to `path` after each epoch, or with `monitor` after each best one so far.
 
-    It runs after the other callbacks, so the file has the next epoch's learning rate. The best
+    It runs after `StepDecay` and your callbacks, so the file has the next epoch's rate. The best
     score lasts from one `fit` to the next, as long as the model is the same. If the file exists,
     as on resuming, an epoch must also beat that file's validation score to replace it.
     """
@@ -92,7 +99,11 @@ class Checkpoint:
 
 @dataclass
 class EarlyStopping:
-    """Stop when `monitor` has not improved for `patience` epochs, and go back to the best one."""
+    """Stop when `monitor` has not improved for `patience` epochs.
+
+    With `restore`, the model then goes back to the best epoch's variables. A `fit` that runs out
+    of epochs first keeps its last ones.
+    """
 
     monitor: str = "val_loss"
     patience: int = 3

@@ -87,6 +87,18 @@ class Feed:
         return Batcher(self.data, self.required_axes.data, self.required_axes.size)
 
     @cached_property
+    def class_batcher(self) -> Batcher:
+        """For the data and then class labels, which the graph has no input for."""
+        shape, axis = self.predictions[0].shape or (), self.required_axes.predictions[0]
+        if axis.position == len(shape) - 1 or shape[-1] < 2:
+            raise DataError(
+                f"predictions of shape {list(shape)} have no axis of classes, "
+                "and an inference file has no loss to score them by"
+            )
+        labels = Input(TensorSpec(shape[:-1], "int32", name="labels"), shape[-1])
+        return self.data_batcher.with_target(labels, axis)
+
+    @cached_property
     def batcher(self) -> Batcher:
         found = self.required_axes
         axes = dict(zip(self._roles.data, found.data, strict=True))

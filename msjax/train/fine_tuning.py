@@ -35,18 +35,14 @@ def labelled_batcher(feed: Feed, data: Any) -> Batcher:
             f"expected the model's {len(batcher.inputs)} inputs and then the targets, as a tuple"
         )
     target, shape = np.asarray(first[-1]), feed.predictions[0].shape or ()
-    if target.dtype.kind in "iu" and target.ndim == len(shape) - 1:
-        labels = Input(TensorSpec(shape[:-1], "int32", name="labels"), shape[-1])
-    else:
-        axis = axis if target.ndim > axis.position else Axis(0)
-        sizes = [
-            axis.rows * batcher.size if i == axis.position else n
-            for i, n in enumerate(target.shape)
-        ]
-        labels = Input(
-            TensorSpec(sizes, "int32" if target.dtype.kind in "iu" else "float32", name="targets")
-        )
-    return Batcher([*batcher.inputs, labels], [*batcher.axes, axis], batcher.size)
+    is_whole = target.dtype.kind in "iu"
+    if is_whole and target.ndim == len(shape) - 1 and shape[-1] > 1:
+        return feed.class_batcher
+    axis = axis if target.ndim > axis.position else Axis(0)
+    rows = axis.rows * batcher.size
+    sizes = [rows if i == axis.position else n for i, n in enumerate(target.shape)]
+    spec = TensorSpec(sizes, "int32" if is_whole else "float32", name="targets")
+    return batcher.with_target(Input(spec), axis)
 
 
 class FineTuning:
@@ -114,4 +110,5 @@ class FineTuning:
                 lambda batch: run(current().variables, batch), batcher, data
             ),
             accuracy is not None,
+            "the Optax optimizer",
         )

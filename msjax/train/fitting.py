@@ -9,7 +9,7 @@ from rich.console import Console
 
 from msjax.errors import ArgumentError, DataError, DivergenceError, located
 from msjax.train.batches import Batcher
-from msjax.train.callbacks import Callback, in_order
+from msjax.train.callbacks import Callback, StepDecay, in_order
 from msjax.train.loop import Loop
 
 if TYPE_CHECKING:
@@ -19,12 +19,16 @@ History = dict[str, list[float]]
 
 
 class Trainer(NamedTuple):
-    """One way to train a model: by its own nodes, or by a loss and an optimizer from outside."""
+    """One way to train a model: by its own nodes, or by a loss and an optimizer from outside.
+
+    `rate_from` names what decides the learning rate, if the file's own variable does not.
+    """
 
     loop: Loop
     batcher: Batcher
     evaluate: Callable[[Any], dict[str, float]]
     classifies: bool
+    rate_from: str | None
 
 
 def fit(
@@ -44,7 +48,9 @@ def fit(
         raise ArgumentError(f"epochs must be a whole number, got {epochs!r}")
     if epochs > 1 and (isinstance(data, Iterator) or isinstance(validation, Iterator)):
         raise DataError("an iterator lasts for one epoch; pass an iterable that can start again")
-    batcher = trainer.batcher
+    callbacks, batcher = in_order(callbacks), trainer.batcher
+    if trainer.rate_from and any(isinstance(each, StepDecay) for each in callbacks):
+        raise ArgumentError(f"StepDecay cannot act: the rate comes from {trainer.rate_from}")
     with located("validation"):
         if validation is not None and not batcher.is_stream(validation):
             for _ in batcher.chunks(validation):  # refuse it now, and not after an epoch
@@ -54,7 +60,6 @@ def fit(
         measures = {} if validation is None else trainer.evaluate(validation)
         return {f"val_{name}": value for name, value in measures.items()}
 
-    callbacks = in_order(callbacks)
     for callback in callbacks:
         if hasattr(callback, "start"):
             # An iterator lasts for one evaluation, which is the epoch's.

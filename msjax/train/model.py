@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,13 @@ from jax import Array
 from jax.sharding import Mesh
 
 from msjax import schema
-from msjax.errors import ArgumentError, DataError
+from msjax.errors import ArgumentError
 from msjax.graph import Graph, Program, State, export, precision, transfer
 from msjax.schema import TensorSpec
 from msjax.schema.file import Source
 from msjax.schema.primitive import suggestion
 from msjax.train import evaluation, fitting
-from msjax.train.callbacks import Callback, StepDecay, in_order
+from msjax.train.callbacks import Callback
 from msjax.train.feed import Feed
 from msjax.train.inputs import arrange
 from msjax.train.metrics import Accuracy
@@ -65,7 +65,8 @@ def load(
 class Model:
     """A `.ms` file that can train and predict. Inputs go by position or by their names.
 
-    `train_step` and `fit` run in train mode; `predict` and `evaluate` in eval mode.
+    `train_step` and `fit` run in train mode; `predict` and `evaluate` in eval mode. A copy,
+    shallow or deep, trains on its own. To store a model, `save` it.
     """
 
     def __init__(
@@ -84,6 +85,23 @@ class Model:
         self._predict = self.placement.jit(program.predict)
         self._feed = Feed(program, self._predict, batch_axis)
         self._use(program)
+
+    def __copy__(self) -> "Model":
+        twin = object.__new__(type(self))
+        # The rest is never changed in place, so the two share it, and their compiled programs.
+        vars(twin).update(vars(self), state=jax.tree.map(jnp.copy, self.state))
+        return twin
+
+    def __deepcopy__(self, memo: Any) -> "Model":
+        return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Model cannot be pickled; use `save` and `msjax.load`")
+
+    def __repr__(self) -> str:
+        kind = "inference" if self.program.roles.loss is None else "training"
+        inputs = ", ".join(f"{spec.name!r} {spec.shape}" for spec in self.inputs)
+        return f"<Model for {kind}: {inputs}; {len(self.variables)} variables, epoch {self.epoch}>"
 
     def _use(self, program: Program) -> None:
         self.program, jit = program, self.placement.jit
@@ -177,29 +195,17 @@ class Model:
     def evaluate(self, data: Any) -> dict[str, float]:
         """The "loss" of a training file, and the "accuracy" if the graph classifies.
 
-        `data` is as for `fit`. An inference file takes its inputs and then the labels.
+        `data` is as for `fit`. An inference file takes its inputs and then class labels.
         """
         feed, variables = self._feed, self.state.variables
         if self.program.roles.loss is not None:
             return self._own_nodes.evaluate(variables, data)
-
-        from msjax.train.fine_tuning import labelled_batcher
-
-        data = list(data) if isinstance(data, Iterator) else data
-        batcher = labelled_batcher(feed, data)
-        labels, shape = batcher.inputs[-1], feed.predictions[0].shape
-        accuracy = Accuracy(batcher.axes[-1], only_one_hot=not labels.holds_indices)
+        accuracy = Accuracy(feed.class_batcher.axes[-1])
 
         def measure(batch: Sequence[Any]) -> dict[str, Array]:
             return {"accuracy": accuracy(self._predict(variables, batch[:-1])[0], batch[-1])}
 
-        fits = labels.holds_indices or labels.shape == shape
-        if fits and (measures := evaluation.evaluate(measure, batcher, data)):
-            return measures
-        raise DataError(
-            f"labels must be class indices or one-hot rows, for predictions of {shape}: "
-            "an inference file has no loss to say what other targets mean"
-        )
+        return evaluation.evaluate(measure, feed.class_batcher, data)
 
     def fit(
         self,
@@ -229,11 +235,8 @@ class Model:
         self.program.loss_tensor()
         if virtual_batch < 1:
             raise ArgumentError(f"virtual_batch must be at least 1, got {virtual_batch}")
-        callbacks = in_order(callbacks)
         if schedule is not None and not callable(schedule):
             raise ArgumentError("schedule must be a function; for one rate, set `learning_rate`")
-        if schedule is not None and any(isinstance(each, StepDecay) for each in callbacks):
-            raise ArgumentError("a schedule and StepDecay both set the learning rate; choose one")
         trainer = self._own_nodes.trainer(schedule, virtual_batch, lambda: self.state)
         return fitting.fit(
             self,
@@ -265,10 +268,8 @@ class Model:
         from msjax.train.fine_tuning import FineTuning, labelled_batcher
 
         data = list(data) if isinstance(data, Iterator) else data
-        tuning, batcher = (
-            FineTuning(self.program, loss, optimizer),
-            labelled_batcher(self._feed, data),
-        )
+        tuning = FineTuning(self.program, loss, optimizer)
+        batcher = labelled_batcher(self._feed, data)
         group, rest = divmod(batcher.size if batch_size is None else batch_size, batcher.size)
         if rest or group < 1:
             raise ArgumentError(

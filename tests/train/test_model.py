@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -132,6 +135,21 @@ def test_variables_outlive_steps_and_can_be_set():
         model.variables["0.wieght"]
     with pytest.raises(MsjaxError, match="has shape"):
         model.variables["0.weight"] = before.T
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_trains_on_its_own(duplicate):
+    model, batch = load("mlp_dropout"), golden_batches("mlp_dropout")[0]
+    twin = duplicate(model)
+    model.train_step(*batch)
+    model.fit(batch)
+    same_variables(twin, load("mlp_dropout"), 0)
+    assert (repr(twin)[-8:], repr(model)[-8:]) == ("epoch 0>", "epoch 1>")
+    twin.train_step(*batch)
+    twin.fit(batch)
+    same_variables(twin, model, 0)
+    with pytest.raises(TypeError, match="use `save`"):
+        pickle.dumps(model)
 
 
 @pytest.mark.parametrize("name", ["mlp_adamw", "mlp_bn1d"])
@@ -287,7 +305,7 @@ def test_callbacks_do_not_carry_one_model_into_another(tmp_path):
         ({"callbacks": [Checkpoint("no/such/folder.ms")]}, "cannot write"),
         ({"callbacks": [EarlyStopping]}, "an instance"),
         ({"callbacks": StepDecay(0.5)}, "must be a list"),
-        ({"callbacks": [StepDecay(0.5)], "schedule": optax.constant_schedule(1)}, "choose one"),
+        ({"callbacks": [StepDecay(0.5)], "schedule": optax.constant_schedule(1)}, "the schedule"),
         ({"schedule": 0.1}, "must be a function"),
         ({"epochs": np.zeros(20)}, "one tuple"),
     ],
@@ -322,6 +340,46 @@ def test_an_inference_file_does_not_score_several_labels_as_one(tmp_path):
     load("mlp_bce").save(tmp_path / "deploy.ms", inference=True)
     model, (x, _) = msjax.load(tmp_path / "deploy.ms"), samples(20, 9)
     labels = model.predict(x).argmax(1)
-    assert model.evaluate((x, np.eye(3)[labels])) == {"accuracy": 1}
-    with pytest.raises(MsjaxError, match="one-hot rows"):
+    for form in labels, labels[:, None], labels.astype(float), np.eye(3)[labels]:
+        assert model.evaluate((x, form)) == {"accuracy": 1}
+    with pytest.raises(MsjaxError, match="rows that are one-hot"):
         model.evaluate((x, x[:, :3] > 0))
+
+
+def test_one_logit_is_no_axis_of_classes():
+    graph = Builder()
+    weight = graph.constant(np.zeros((7, 1), "float32"), "weight")
+    model = msjax.load(graph.bytes(graph.node("MatMulFusion", graph.input("x", (5, 7)), weight)))
+    x = samples(100)[0]
+    data = x, (x[:, 0] > 0).astype(int)
+    with pytest.raises(MsjaxError, match="no axis of classes"):
+        model.evaluate(data)
+    model.fine_tune(
+        data,
+        5,
+        loss=lambda logits, y: optax.sigmoid_binary_cross_entropy(logits[:, 0], y),
+        optimizer=optax.sgd(0.3),
+    )
+    assert np.mean((model.predict(x)[:, 0] > 0) == data[1]) > 0.9
+
+
+def test_step_decay_is_refused_where_optax_owns_the_rate():
+    with pytest.raises(MsjaxError, match="Optax optimizer"):
+        load().fine_tune(
+            samples(20),
+            loss=ops.sparse_softmax_cross_entropy,
+            optimizer=optax.sgd(0.1),
+            callbacks=[StepDecay(0.5)],
+        )
+
+
+def test_a_best_checkpoint_has_the_weights_that_were_scored(tmp_path):
+    (x, labels), model = samples(200), load()
+    best, last = tmp_path / "best.ms", tmp_path / "last.ms"
+    callbacks = [Checkpoint(last), EarlyStopping(patience=1), Checkpoint(best, "loss")]
+    history = model.fit((x, labels), 9, validation=(x, (labels + 1) % 3), callbacks=callbacks)
+    assert np.argmin(history["loss"]) == len(history["loss"]) - 1 < 8
+    unstopped = load()
+    unstopped.fit((x, labels), len(history["loss"]))
+    same_variables(msjax.load(best), unstopped, 0)
+    same_variables(msjax.load(last), model, 0)
