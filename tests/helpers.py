@@ -125,14 +125,16 @@ class Builder:
         return schema.to_bytes(self.file(*outputs))
 
 
-def run_in_lite(folder, jobs):
+def run_in_lite(folder, jobs, threads=3):
     """Run `{name: (bytes of a file, inputs)}` in MindSpore Lite. A job that fails gives None."""
     interpreter = outside("MSJAX_LITE_PYTHON")
     for index, (content, inputs) in enumerate(jobs.values()):
         (folder / f"{index}.ms").write_bytes(content)
         np.savez(folder / f"{index}.in.npz", *inputs)
     subprocess.run(
-        [interpreter, ROOT / "tests" / "lite_runner.py", folder], check=True, timeout=300
+        [interpreter, ROOT / "tests" / "lite_runner.py", folder, str(threads)],
+        check=True,
+        timeout=300,
     )
 
     def outputs(path):

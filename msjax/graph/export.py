@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from msjax.errors import FormatError
+from msjax.graph import layer_norm
 from msjax.graph.folding import Draft, fold
 from msjax.graph.graph import Graph
 from msjax.graph.program import Program
@@ -71,6 +72,7 @@ def inference_file(program: Program, variables: Mapping[str, Any]) -> MetaGraph:
     nodes = [(graph.file.nodes or ())[step.node]._replace(inputs=step.inputs) for step in steps]
     draft = Draft(nodes, tensors, list(program.roles.predictions))
     fold(draft)
+    layer_norm.spell_out(draft)
     return assemble(graph.file, draft.nodes, draft.tensors, data, draft.outputs)
 
 

@@ -24,11 +24,14 @@ class Draft:
     def constant(self, index: int) -> np.ndarray | None:
         return self.tensors[index].array() if self.tensors[index].data else None
 
+    def add(self, tensor: Tensor) -> int:
+        self.tensors[len(self.tensors)] = tensor
+        return len(self.tensors) - 1
+
     def add_constant(self, like: int, value: np.ndarray, name: str) -> int:
         """A new tensor, since another node may share the old one."""
-        index = len(self.tensors)
-        self.tensors[index] = self.tensors[like]._replace(name=name).with_array(np.float32(value))
-        return index
+        value = value.astype("float32") if value.dtype.kind == "f" else value
+        return self.add(self.tensors[like]._replace(name=name, node_type=0).with_array(value))
 
 
 def fold(draft: Draft) -> None:
@@ -122,17 +125,23 @@ def _merged(draft: Draft, layer: Any, node: Any, affine: Any) -> Any:
         scaled = np.moveaxis(np.moveaxis(weight, axis, -1) * scale, -1, axis)
         w = draft.add_constant(w, scaled, f"{draft.tensors[w].name}")
     total = offset + sum(np.ravel(np.asarray(b)) * scale for b in bias)
-    name = (
-        draft.tensors[node.inputs[1]].name
-        if node.primitive.name == "BiasAdd"
-        else f"{layer.name}.bias"
-    )
+    name = _bias_name(draft, layer, node)
     primitive = (
         primitive.replace(has_bias=True) if primitive.name == "FullConnection" else primitive
     )
     return layer._replace(
-        primitive=primitive, inputs=(x, w, draft.add_constant(node.inputs[1], total, f"{name}"))
+        primitive=primitive, inputs=(x, w, draft.add_constant(node.inputs[1], total, name))
     )
+
+
+def _bias_name(draft: Draft, layer: Any, node: Any) -> str:
+    own = layer.inputs[2:] or (node.inputs[1:] if node.primitive.name == "BiasAdd" else ())
+    return f"{draft.tensors[own[0]].name}" if own else _sibling_name(draft, layer.inputs[1], "bias")
+
+
+def _sibling_name(draft: Draft, tensor: int, last: str) -> str:
+    """A name in the same layer as the tensor's, so that one pattern can freeze both."""
+    return f"{draft.tensors[tensor].name}".rsplit(".", 1)[0] + f".{last}"
 
 
 def _output_axis(layer: Primitive) -> int:
@@ -144,8 +153,8 @@ def _output_axis(layer: Primitive) -> int:
 
 def _as_scale(draft: Draft, node: Any, scale: np.ndarray, offset: np.ndarray) -> Any:
     added = (
-        draft.add_constant(node.inputs[1], v, f"{node.name}.{n}")
-        for n, v in (("scale", scale), ("offset", offset))
+        draft.add_constant(node.inputs[1], value, _sibling_name(draft, node.inputs[1], name))
+        for name, value in (("scale", scale), ("offset", offset))
     )
     primitive = Primitive("ScaleFusion", axis=-1)
     return node._replace(

@@ -17,3 +17,13 @@ def test_lite_runs_the_export_and_agrees_with_predict(tmp_path, rng, name):
     assert not any(word in kinds for word in ("Grad", "BatchNorm", "Dropout", "Entropy", "Assign"))
     assert_close(msjax.load(path).predict(x), want)
     assert_close(run_in_lite(tmp_path, {name: (path.read_bytes(), [x])})[name], want, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["resnet_bn", "mobilenetv2_adam", "transformer_adam", "mlp_bn1d"])
+def test_an_export_names_its_variables_by_their_layers(tmp_path, name):
+    def layers(model):
+        return {variable.rpartition(".")[0] for variable in model.variables}
+
+    model = msjax.load(model_path(name))
+    model.save(tmp_path / "export", inference=True)
+    assert layers(msjax.load(tmp_path / "export")) <= layers(model)

@@ -23,7 +23,8 @@ def lite(tmp_path_factory):
     jobs = {
         name: (one_node(*case), case[1][:1]) for name, case in CASES.items() if name not in WANTED
     }
-    return run_in_lite(tmp_path_factory.mktemp("lite"), jobs)
+    # On more threads, Lite's LayerNormFusion leaves out rows.
+    return run_in_lite(tmp_path_factory.mktemp("lite"), jobs, threads=1)
 
 
 def predicted(name):
@@ -34,6 +35,15 @@ def predicted(name):
 def test_agrees_with_lite(lite, name):
     assert lite[name] is not None
     assert_close(predicted(name), lite[name], 2e-4)
+
+
+def test_the_exports_agree_with_lite_on_several_threads(tmp_path):
+    jobs = {}
+    for name in [name for name in CASES if "Norm" in name and name not in WANTED]:
+        msjax.load(one_node(*CASES[name])).save(tmp_path / "export", inference=True)
+        jobs[name] = (tmp_path / "export").read_bytes(), CASES[name][1][:1]
+    for name, outputs in run_in_lite(tmp_path, jobs).items():
+        assert_close(predicted(name), outputs, 2e-4)
 
 
 @pytest.mark.parametrize("name", WANTED)

@@ -1,0 +1,59 @@
+"""Spells an export's layer norms out in simpler nodes.
+
+On more than one thread, which is its default, Lite 2.0.0's LayerNormFusion leaves out rows.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from msjax.graph.folding import Draft
+from msjax.schema import Primitive
+
+_MEAN = Primitive("ReduceFusion", mode="ReduceMean", keep_dims=True)
+
+
+def spell_out(draft: Draft) -> None:
+    read = {*draft.outputs, *(tensor for node in draft.nodes for tensor in node.inputs)}
+    nodes: list[Any] = []
+    for node in draft.nodes:
+        is_plain = node.primitive.name == "LayerNormFusion" and read.isdisjoint(node.outputs[1:])
+        nodes += _parts(draft, node) if is_plain and _has_rank(draft, node) else [node]
+    draft.nodes = nodes
+
+
+def _has_rank(draft: Draft, node: Any) -> bool:
+    shape = draft.tensors[node.inputs[0]].shape
+    return bool(shape) and -2 not in shape
+
+
+def _parts(draft: Draft, node: Any) -> list[Any]:
+    (x, scale, offset), attributes = node.inputs, node.primitive
+    full = draft.tensors[x].shape
+    first = attributes["begin_norm_axis"] % len(full)
+    reduced = full[:first] + (1,) * (len(full) - first)
+    parts: list[Any] = []
+
+    def literal(value: Any, dtype: str) -> int:
+        # With a name like the converter's own, it does not count as a weight.
+        return draft.add_constant(scale, np.array(value, dtype), f"data-{len(draft.tensors)}")
+
+    def add(primitive: Primitive | str, shape: tuple[int, ...], *inputs: int) -> int:
+        primitive = Primitive(primitive) if isinstance(primitive, str) else primitive
+        name = f"{node.name}/{len(parts)}"
+        made = draft.add(draft.tensors[node.outputs[0]]._replace(name=name, dims=shape))
+        parts.append(node._replace(name=name, primitive=primitive, inputs=inputs, outputs=(made,)))
+        return made
+
+    def shaped(parameter: int) -> int:
+        shape = full[attributes["begin_params_axis"] :]
+        fits = draft.tensors[parameter].shape == shape
+        return parameter if fits else add("Reshape", shape, parameter, literal(shape, "int32"))
+
+    axes = literal(range(first, len(full)), "int32")
+    centred = add("SubFusion", full, x, add(_MEAN, reduced, x, axes))
+    variance = add(_MEAN, reduced, add("Square", full, centred), axes)
+    padded = add("AddFusion", reduced, variance, literal([attributes["epsilon"]], "float32"))
+    unit = add("DivFusion", full, centred, add("Sqrt", reduced, padded))  # Lite's Rsqrt is rough
+    add("AddFusion", full, add("MulFusion", full, unit, shaped(scale)), shaped(offset))
+    return [*parts[:-1], parts[-1]._replace(outputs=node.outputs[:1])]
