@@ -56,7 +56,8 @@ def train(
     ] = None,
     virtual_batch: Annotated[int, typer.Option(min=1, help="Batches per update.")] = 1,
     freeze: Annotated[
-        list[str] | None, typer.Option(help="A pattern of variables not to train.")
+        list[str] | None,
+        typer.Option(help="A pattern of variables not to train; repeatable."),
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Decides shuffling and dropout.")] = None,
     scale: Scale = None,

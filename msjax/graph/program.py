@@ -18,6 +18,8 @@ from msjax.populate.optimizer import OPTIMIZERS, position_of
 
 Variables = Mapping[str, Array]
 
+LEAST_RATE = 1e-8  # rounding leaves about this much of a schedule that ends at 0
+
 
 class State(NamedTuple):
     """All that a training step changes.
@@ -180,6 +182,17 @@ class Program:
         sources = {s.outputs[0]: s.inputs[0] for s in self.graph.steps if s.kind == "Reshape"}
         rates = (step.inputs[position_of(step.kind, "learning_rate")] for step in steps)
         return list(dict.fromkeys(sources.get(rate, rate) for rate in rates))
+
+    def is_stalled(self, variables: Variables) -> bool:
+        """Whether every optimizer's rate is a variable that is about 0, and that no node changes."""
+        written = {tensor for step in self.roles.writers for tensor in step.writes}
+        rates = self.learning_rates() if self._optimizers else []
+        return bool(rates) and all(
+            rate in self.graph.names
+            and rate not in written
+            and np.asarray(variables[self.graph.names[rate]]).max() < LEAST_RATE
+            for rate in rates
+        )
 
     def with_learning_rate(self, variables: Variables, rate: Any) -> dict[str, Array]:
         """New values for the variables that hold the learning rate."""

@@ -1,13 +1,15 @@
 """What `fit` can do at the end of each epoch.
 
-A callback is any `callback(model, logs)`. `logs` has the epoch's entries of the history, and a
-true result stops training. Epochs count on across calls to `fit`, and across a save and a load.
+A callback is any `callback(model, logs)`. `logs` has the epoch's entries of the history, and the
+result True stops training. Epochs count on across calls to `fit`, and across a save and a load.
 If a callback has a method `start(model, validate)`, `fit` calls that before the first step.
-`validate()` gives the validation entries for the weights as they are.
+`validate()` gives the validation entries for the weights as they are. A method `finish(model)`
+is called after the last epoch.
 """
 
 import math
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -57,12 +59,14 @@ class Checkpoint:
 
     It runs after `StepDecay` and your callbacks, so the file has the next epoch's rate. The best
     score lasts from one `fit` to the next, as long as the model is the same. If the file exists,
-    as on resuming, an epoch must also beat that file's validation score to replace it.
+    as on resuming, an epoch must also beat that file's validation score to replace it. If none
+    does, there is a warning.
     """
 
     path: str | os.PathLike[str]
     monitor: str | None = None
     _best: float = field(default=math.inf, init=False)
+    _is_inherited: bool = field(default=False, init=False, repr=False)
     _model: "weakref.ref[Model] | None" = field(default=None, init=False, repr=False)
 
     def start(self, model: "Model", validate: Callable[[], Logs]) -> None:
@@ -70,7 +74,18 @@ class Checkpoint:
         require_writable(self.path)
         if self._model is None or self._model() is not model:
             self._best = self._saved_score(model, validate)
+            self._is_inherited = self._best < math.inf
         self._model = weakref.ref(model)
+
+    def finish(self, model: "Model") -> None:
+        """Warn once if the file still holds an earlier run's weights."""
+        if self._is_inherited:
+            self._is_inherited = False
+            warnings.warn(
+                f"kept the earlier {self.path}: no epoch beat its {self.monitor} of "
+                f"{abs(self._best):.4g}",
+                stacklevel=4,
+            )
 
     def _saved_score(self, model: "Model", validate: Callable[[], Logs]) -> float:
         """The validation score of the file's weights, or infinity if there is none to beat."""
@@ -94,6 +109,7 @@ class Checkpoint:
     def __call__(self, model: "Model", logs: Logs) -> None:
         if self.monitor is None or _score(logs, self.monitor) < self._best:
             model.save(self.path)
+            self._is_inherited = False
             self._best = _score(logs, self.monitor) if self.monitor else math.inf
 
 

@@ -1,6 +1,6 @@
 """Predictions and metrics for any number of samples, from a graph of one batch size."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from msjax.errors import DataError
 from msjax.train.batches import Batcher
 from msjax.train.feed import Feed
+from msjax.train.inputs import arrange
 
 
 def batches(batcher: Batcher, data: Any) -> Iterator[tuple[list[np.ndarray], int]]:
@@ -17,14 +18,30 @@ def batches(batcher: Batcher, data: Any) -> Iterator[tuple[list[np.ndarray], int
             yield [array[index] for array in arrays], min(batcher.size, samples - start)
 
 
-def predict(run: Callable[..., Sequence[Any]], feed: Feed, data: Sequence[Any]) -> list[np.ndarray]:
+def predict(
+    run: Callable[..., Sequence[Any]], feed: Feed, inputs: Sequence[Any], named: Mapping[str, Any]
+) -> Sequence[Any]:
+    """What `run` gives for the arguments of `Model.predict`."""
+    if len(inputs) == 1 and not named and not hasattr(only := inputs[0], "shape"):
+        if isinstance(only, tuple) and all(hasattr(each, "shape") for each in only):
+            inputs = only
+        elif isinstance(only, Iterable) and not isinstance(only, Sequence | Mapping):
+            return _in_batches(run, feed, only)
+    data = tuple(arrange(feed.data, inputs, named))
+    pairs = list(zip(feed.data, data, strict=True))
+    if all(each.takes_whole(np.shape(value)) for each, value in pairs):
+        return run([each.batch(value) for each, value in pairs])
+    return _in_batches(run, feed, data)
+
+
+def _in_batches(run: Callable[..., Sequence[Any]], feed: Feed, data: Any) -> list[np.ndarray]:
     """Run the graph at its own batch size, and join the real samples' predictions."""
     axes = feed.required_axes.predictions
     parts = [
         [np.zeros(spec.shape or (), spec.dtype).take([], axis.position)]
         for spec, axis in zip(feed.predictions, axes, strict=True)
     ]
-    pending = [(run(batch), count) for batch, count in batches(feed.data_batcher, tuple(data))]
+    pending = [(run(batch), count) for batch, count in batches(feed.data_batcher, data)]
     for outputs, count in pending:
         for part, output, axis in zip(parts, outputs, axes, strict=True):
             part.append(np.asarray(output).take(range(count * axis.rows), axis.position))

@@ -46,7 +46,8 @@ def prepare_images(
             f"input {spec.name!r} takes floats, and these are bytes: "
             "pass --scale 1/255 for 0..1, or --scale 1"
         )
-    if images.ndim == 3 and len(spec.shape or ()) == 4 and (spec.shape or ())[-1] == 1:
+    shape = spec.shape or ()
+    if images.ndim == 3 and len(shape) == 4 and images.shape != shape[1:]:
         images = images[..., None]
     if pad:
         if images.ndim != 4:

@@ -93,10 +93,18 @@ def fit(
                 sep="  ",
                 soft_wrap=True,
             )
-        stops = [callback(model, logs) for callback in callbacks]
-        if any(stops):
+        results = [callback(model, logs) for callback in callbacks]
+        if any(map(_is_true, results)):
             break
+    for callback in callbacks:
+        if hasattr(callback, "finish"):
+            callback.finish(model)
     return history
+
+
+def _is_true(result: Any) -> bool:
+    """Only a boolean counts, since a lambda that logs may return anything."""
+    return result is True or (getattr(result, "dtype", None) == np.bool_ and bool(result))
 
 
 def _epoch(

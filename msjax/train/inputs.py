@@ -86,7 +86,6 @@ class Input(NamedTuple):
 
     def mismatch(self, got: Sequence[int], want: Sequence[int], axis: int = 0) -> DataError:
         """`want` has -1 for a batch axis of any length."""
-
         got = list(got)
 
         def fits(shape: Sequence[int]) -> bool:
@@ -102,6 +101,8 @@ class Input(NamedTuple):
             fix = "; add the channel axis with x[..., None]"
         elif fits([1, *got]):
             fix = "; add the batch axis with x[None]"
+        elif len(want) == 4 and len(got) in (3, 4) and (have := [*got, 1][3]) != want[3]:
+            fix = f"; the model's images have {want[3]} channels, and these have {have}"
         elif len(want) == 4 and len(got) in (3, 4) and all(np.less(got[1:3], want[1:3])):
             fix = f"; pad (--pad) or resize the images to {'x'.join(map(str, want[1:3]))}"
         shown = ", ".join("N" if size < 0 else str(size) for size in want)

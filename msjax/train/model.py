@@ -26,6 +26,7 @@ from msjax.train.inputs import arrange
 from msjax.train.metrics import Accuracy
 from msjax.train.own_nodes import OwnNodes
 from msjax.train.placement import Placement
+from msjax.train.schedules import Schedule, require_running
 from msjax.train.stepping import Stepper
 from msjax.train.variables import Variables
 
@@ -81,7 +82,7 @@ class Model:
         self.seed = saved_seed if seed is None else seed
         if not 0 <= self.seed < 2**31:
             raise ArgumentError(f"seed must lie in [0, 2**31), got {seed}")
-        self.placement = Placement(mesh)
+        self.placement, self._rate_is_chosen = Placement(mesh), False
         self._predict = self.placement.jit(program.predict)
         self._feed = Feed(program, self._predict, batch_axis)
         self._use(program)
@@ -149,9 +150,22 @@ class Model:
         if not 0 <= rate < math.inf:
             raise ArgumentError(f"the learning rate must be finite and at least 0, got {rate}")
         self.variables.update(self.program.with_learning_rate(self.state.variables, rate))
+        self._rate_is_chosen = True
+
+    @property
+    def step(self) -> int:
+        """How many updates there have been. It decides a schedule's rate and dropout's masks."""
+        return int(np.asarray(self.state.random)[1])
+
+    @step.setter
+    def step(self, step: int) -> None:
+        if not isinstance(step, int | np.integer) or not 0 <= step < 2**30:
+            raise ArgumentError(f"step must be a whole number in [0, 2**30), got {step!r}")
+        random = self.placement.replicate(np.array([self.seed, step], np.int32))
+        self.state = self.state._replace(random=random)
 
     def freeze(self, *patterns: str) -> None:
-        """Train no variable that matches one of the shell-style patterns. With none, train all."""
+        """Train no variable that matches one of the shell-style patterns, and all the others."""
         frozen: list[str] = []
         for pattern in patterns:
             if not isinstance(pattern, str):
@@ -181,15 +195,12 @@ class Model:
         self.state = self._apply(self.state, dict(gradients))
 
     def predict(self, *inputs: Any, **named: Any) -> Any:
-        """The predictions for any number of samples: a NumPy array, or a tuple of several."""
-        feed, run = self._feed, partial(self._predict, self.state.variables)
-        data = arrange(feed.data, inputs, named)
-        pairs = list(zip(feed.data, data, strict=True))
-        if all(each.takes_whole(np.shape(value)) for each, value in pairs):
-            outputs = run([each.batch(value) for each, value in pairs])
-        else:
-            outputs = evaluation.predict(run, feed, data)
-        arrays = tuple(map(np.array, outputs))
+        """The predictions for any number of samples: a NumPy array, or a tuple of several.
+
+        The inputs may also come as one tuple, or as a generator or loader of batches.
+        """
+        run = partial(self._predict, self.state.variables)
+        arrays = tuple(map(np.array, evaluation.predict(run, self._feed, inputs, named)))
         return arrays[0] if len(arrays) == 1 else arrays
 
     def evaluate(self, data: Any) -> dict[str, float]:
@@ -214,7 +225,7 @@ class Model:
         *,
         validation: Any = None,
         shuffle: bool = True,
-        schedule: Callable[[Array], Any] | None = None,
+        schedule: Schedule | None = None,
         virtual_batch: int = 1,
         callbacks: Sequence[Callback] = (),
         progress: bool | None = None,
@@ -226,8 +237,8 @@ class Model:
                 of such batches. A last short batch is filled up with the epoch's first samples.
             validation: Data to evaluate after each epoch, as "val_loss" and "val_accuracy".
             shuffle: Draw a new order for arrays in each epoch. An iterable keeps its own.
-            schedule: An Optax schedule, from the number of updates so far to the learning rate.
-                The model keeps the last rate that it gave.
+            schedule: An Optax schedule, from `step` to the learning rate. The model keeps the
+                last rate that it gave.
             virtual_batch: Update once for this many batches, with their mean gradient.
             callbacks: See `msjax.train.callbacks`.
             progress: Show a bar and a line per epoch; by default on a terminal or in a notebook.
@@ -235,8 +246,14 @@ class Model:
         self.program.loss_tensor()
         if virtual_batch < 1:
             raise ArgumentError(f"virtual_batch must be at least 1, got {virtual_batch}")
-        if schedule is not None and not callable(schedule):
-            raise ArgumentError("schedule must be a function; for one rate, set `learning_rate`")
+        if schedule is not None:
+            require_running(schedule, self.step)
+            self._rate_is_chosen = False
+        elif not self._rate_is_chosen and self.program.is_stalled(self.state.variables):
+            raise ArgumentError(
+                f"the learning rate is {self.learning_rate:.2g}, as at the end of a schedule, so "
+                "nothing would be learnt; set `learning_rate` (--learning-rate)"
+            )
         trainer = self._own_nodes.trainer(schedule, virtual_batch, lambda: self.state)
         return fitting.fit(
             self,
@@ -257,13 +274,16 @@ class Model:
         loss: Callable[[Any, Array], Array],
         optimizer: Any,
         batch_size: int | None = None,
-        **options: Any,
+        validation: Any = None,
+        shuffle: bool = True,
+        callbacks: Sequence[Callback] = (),
+        progress: bool | None = None,
     ) -> fitting.History:
         """Train the forward part of any file, with `loss(predictions, targets)` and Optax.
 
         `data` has the model's data inputs and then the targets. `batch_size` is a multiple of
-        the file's. The `options` are `validation`, `shuffle`, `callbacks` and `progress`, as in
-        `fit`. The optimizer's state lasts from call to call, but `save` does not keep it.
+        the file's, and the other options are as in `fit`. The optimizer's state lasts from call to
+        call, but `save` does not keep it.
         """
         from msjax.train.fine_tuning import FineTuning, labelled_batcher
 
@@ -285,7 +305,10 @@ class Model:
                 tuning.trainer(batcher, group, self.placement, lambda: self.state),
                 data,
                 epochs,
-                **options,
+                validation=validation,
+                shuffle=shuffle,
+                callbacks=callbacks,
+                progress=progress,
             )
         finally:
             self._optimizer, self.state = (
@@ -302,7 +325,7 @@ class Model:
         if inference:
             file = export.inference_file(self.program, variables)
         else:
-            progress = export.Progress(self.seed, int(np.asarray(self.state.random)[1]), self.epoch)
+            progress = export.Progress(self.seed, self.step, self.epoch)
             file = export.training_file(self.program.graph, variables, progress)
         if self.placement.mesh is None or jax.process_index() == 0:
             schema.write(file, path)

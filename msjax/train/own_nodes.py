@@ -14,8 +14,7 @@ from msjax.train.feed import Feed
 from msjax.train.fitting import Trainer
 from msjax.train.loop import Loop
 from msjax.train.placement import Placement
-
-Schedule = Callable[[Array], Any]
+from msjax.train.schedules import Schedule
 
 
 class OwnNodes:

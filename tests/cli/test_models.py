@@ -73,6 +73,7 @@ def test_train_interrupt_resume_evaluate_export_and_run(folder):
         (("export", LENET), "Missing option"),
         (("export", LENET, "-o", "t10k-labels.idx1-ubyte"), "pass --force"),
         (("eval", LENET, "."), "pass --scale 1/255"),
+        (("eval", model_path("resnet_bn"), ".", *PREPARE), "3 channels, and these have 1"),
         (
             ("eval", LENET, ".", "--scale", "1"),
             "takes shape [N, 28, 20, 1], got [20, 24, 16, 1]; pad",

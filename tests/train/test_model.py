@@ -72,6 +72,10 @@ def test_predict_and_evaluate_count_each_sample_once(count):
     )
     assert_close(list(model.evaluate((x, labels)).values()), want)
     assert model.predict(x[:0]).shape == (0, 3)
+    for form in (x,), {"inputs0": x}, list(x), iter(np.array_split(x, 3)):
+        assert_close(model.predict(form), logits)
+    with pytest.raises(MsjaxError, match="got 2 by position"):
+        model.predict((x, labels))
 
 
 @pytest.mark.parametrize("batch_axis", [None, 1])
@@ -171,6 +175,27 @@ def test_schedules():
     assert model.learning_rate == 0.125
     model.fit(samples(30), schedule=optax.linear_schedule(0, 1, 100))
     assert model.learning_rate == pytest.approx(0.07)
+
+
+def test_a_finished_schedule_is_refused_until_it_starts_anew(tmp_path):
+    data, model, schedule = samples(40), load(), optax.linear_schedule(0.1, 0, 3)
+    model.fit(data, schedule=schedule)
+    model.save(tmp_path / "done.ms")
+    with pytest.raises(MsjaxError, match="is 0 from step 4 on"):
+        model.fit(data, schedule=schedule)
+    for stalled in model, msjax.load(tmp_path / "done.ms"):
+        with pytest.raises(MsjaxError, match="end of a schedule"):
+            stalled.fit(data)
+    model.step = 0
+    model.fit(samples(20), schedule=schedule)
+    assert (model.step, model.learning_rate) == (2, pytest.approx(0.2 / 3))
+    model.learning_rate = 0
+    assert len(model.fit(data)["loss"]) == 1
+
+
+def test_only_a_boolean_from_a_callback_stops():
+    results = iter([17, "logged", False, np.float32(2) > 1, True])
+    assert len(load().fit(samples(10), 9, callbacks=[lambda *_: next(results)])["loss"]) == 4
 
 
 def test_early_stopping_goes_back_to_the_checkpoint(tmp_path):
@@ -307,6 +332,8 @@ def test_callbacks_do_not_carry_one_model_into_another(tmp_path):
         ({"callbacks": StepDecay(0.5)}, "must be a list"),
         ({"callbacks": [StepDecay(0.5)], "schedule": optax.constant_schedule(1)}, "the schedule"),
         ({"schedule": 0.1}, "must be a function"),
+        ({"schedule": lambda step: 0.1 if step < 5 else 0.01}, "jnp.where"),
+        ({"schedule": lambda step: np.exp(-step)}, "jax.numpy"),
         ({"epochs": np.zeros(20)}, "one tuple"),
     ],
 )
@@ -330,7 +357,8 @@ def test_resuming_keeps_the_best_checkpoint(tmp_path):
     best.fit((x, labels), 20)
     best.save(path)
     worse, unwatched = load(), load()
-    worse.fit((x, labels), 2, validation=(x, labels), callbacks=[Checkpoint(path, "val_loss")])
+    with pytest.warns(UserWarning, match="kept the earlier .*best.ms"):
+        worse.fit((x, labels), 2, validation=(x, labels), callbacks=[Checkpoint(path, "val_loss")])
     unwatched.fit((x, labels), 2)
     same_variables(msjax.load(path), best, 0)
     same_variables(worse, unwatched, 0)

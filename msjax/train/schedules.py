@@ -1,0 +1,34 @@
+"""Checks a learning rate schedule before `fit` compiles it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from msjax.errors import ArgumentError
+from msjax.graph.program import LEAST_RATE
+
+Schedule = Callable[[Array], Any]
+
+_AHEAD = np.array([0, *2 ** np.arange(25)], np.int32)
+
+
+def require_running(schedule: Schedule, step: int) -> None:
+    """Refuse what is no schedule, and one that has run out before `step`."""
+    if not callable(schedule):
+        raise ArgumentError("schedule must be a function; for one rate, set `learning_rate`")
+    try:
+        rates = jax.vmap(schedule)(jnp.asarray(step + _AHEAD))
+    except jax.errors.JAXTypeError as error:
+        raise ArgumentError(
+            "a schedule runs inside the compiled step: write it with Optax or jax.numpy "
+            "(jnp.where, not `if`), or set `learning_rate` in a callback"
+        ) from error
+    if step and np.max(rates) < LEAST_RATE:
+        raise ArgumentError(
+            f"the schedule is 0 from step {step} on, where this model is; "
+            "to start the schedule anew, set `model.step = 0`"
+        )
