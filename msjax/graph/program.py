@@ -184,7 +184,7 @@ class Program:
         return list(dict.fromkeys(sources.get(rate, rate) for rate in rates))
 
     def is_stalled(self, variables: Variables) -> bool:
-        """Whether every optimizer's rate is a variable that is about 0, and that no node changes."""
+        """Whether every optimizer's rate is a variable near 0 that no node changes."""
         written = {tensor for step in self.roles.writers for tensor in step.writes}
         rates = self.learning_rates() if self._optimizers else []
         return bool(rates) and all(

@@ -83,9 +83,7 @@ class Imported(nnx.Module):
         key = (
             None if self.deterministic else jax.random.key(0) if self.rngs is None else self.rngs()
         )
-        if all(
-            spec.may_equal(schema.TensorSpec(x.shape)) for x, spec in zip(data, specs, strict=True)
-        ):
+        if all(spec.admits(x.shape) for spec, x in zip(specs, data, strict=True)):
             outputs, statistics = self.program.forward(variables, data, key)
         else:
             outputs, statistics = self._mapped(variables, data, specs, key)
@@ -100,7 +98,7 @@ class Imported(nnx.Module):
         samples = sum(data[0].shape[found.data[0].position :][:1]) if found else 0
         if (
             found is None
-            or not samples
+            or samples == 0
             or any(
                 x.shape != (*s.shape[: a.position], samples * a.rows, *s.shape[a.position + 1 :])
                 for x, s, a in zip(data, specs, found.data, strict=True)
@@ -109,22 +107,20 @@ class Imported(nnx.Module):
             raise DataError(
                 f"expected shapes like {[s.shape for s in specs]}, got {[x.shape for x in data]}"
             )
-        groups = -(-samples // found.size)
-        if key is not None and self.learns_statistics and samples % found.size:
+        groups = (samples - 1) // found.size + 1
+        if key is not None and self.learns_statistics and samples % found.size != 0:
             raise DataError(
                 f"batch norm trains on a multiple of {found.size} samples, got {samples}"
             )
 
         def grouped(x: Array, axis: Axis) -> Array:
-            rows = (
-                np.arange(groups * found.size * axis.rows).reshape(groups, -1)
-                % x.shape[axis.position]
-            )
+            size = found.size * axis.rows
+            rows = jnp.arange(groups * size).reshape(groups, size) % x.shape[axis.position]
             return jnp.moveaxis(x.take(rows, axis.position), axis.position, 0)
 
         def joined(y: Array, axis: Axis) -> Array:
-            rows = jnp.moveaxis(y, axis.position + 1, 1)
-            rows = rows.reshape(-1, *rows.shape[2:])[: samples * axis.rows]
+            rows = jax.lax.collapse(jnp.moveaxis(y, axis.position + 1, 1), 0, 2)
+            rows = jax.lax.dynamic_slice_in_dim(rows, 0, samples * axis.rows)
             return jnp.moveaxis(rows, 0, axis.position)
 
         keys = None if key is None else jax.random.split(key, groups)

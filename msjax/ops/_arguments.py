@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, export
 
 from msjax.errors import ArgumentError
 
@@ -46,6 +46,11 @@ def widened(function: Callable[P, R]) -> Callable[P, R]:
         return cast(function(*widen(*arrays), **options), float_dtype(*arrays))
 
     return run
+
+
+def has_symbolic_size(*arrays: Array) -> bool:
+    """Whether `jax.export` has left a size open."""
+    return any(export.is_symbolic_dim(size) for array in arrays for size in np.shape(array))
 
 
 def require_shape(name: str, array: Array, shape: Sequence[int]) -> None:

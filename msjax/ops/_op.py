@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from msjax.ops._arguments import P, R
+from msjax.ops._arguments import P, R, has_symbolic_size
 from msjax.ops._linear import LinearMap, partial_jvp
 from msjax.ops._sharding import call_sharded
 
@@ -120,6 +120,8 @@ class Op(Kernel[P, R]):
 
     def _run(self, arrays: tuple[Any, ...], options: _Options) -> R:
         leaves, tree = jax.tree.flatten(arrays)
+        if has_symbolic_size(*leaves):  # the fast kernels plan their work by the sizes
+            return super()._run(arrays, options)
 
         def call(function: Callable[..., Any], leaves: Any, *first: Any) -> Any:
             return self._call(function, jax.tree.unflatten(tree, leaves), options, *first)

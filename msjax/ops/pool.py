@@ -157,7 +157,7 @@ def max_pool2d(
     # Padding repeats the nearest real cell, which changes neither the maximum nor its place.
     rows, columns = (np.clip(axis.positions(), 0, axis.size - 1) for axis in geometry)
     cells = jnp.asarray(x, float_dtype(x))[:, rows[:, None, :, None], columns[:, None]]
-    cells = cells.reshape(len(x), *geometry.out, geometry.tap_count, x.shape[3])
+    cells = cells.reshape(x.shape[0], *geometry.out, geometry.tap_count, x.shape[3])
     return jnp.take_along_axis(cells, jnp.argmax(cells, 3, keepdims=True), 3)[:, :, :, 0]
 
 

@@ -83,10 +83,14 @@ class TensorSpec:
 
     def may_equal(self, other: "TensorSpec") -> bool:
         """Whether the two shapes agree wherever both are known."""
-        if self.shape is None or other.shape is None:
+        return other.shape is None or self.admits(other.shape)
+
+    def admits(self, shape: Sequence[int]) -> bool:
+        """Whether the tensor may have this shape."""
+        if self.shape is None:
             return True
-        pairs = zip(self.shape, other.shape, strict=False)
-        return len(self.shape) == len(other.shape) and all(a == b or -1 in (a, b) for a, b in pairs)
+        pairs = zip(self.shape, shape, strict=False)
+        return len(self.shape) == len(shape) and all(a == b or -1 in (a, b) for a, b in pairs)
 
 
 class Tensor(NamedTuple):

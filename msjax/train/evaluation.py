@@ -29,7 +29,7 @@ def predict(
             return _in_batches(run, feed, only)
     data = tuple(arrange(feed.data, inputs, named))
     pairs = list(zip(feed.data, data, strict=True))
-    if all(each.takes_whole(np.shape(value)) for each, value in pairs):
+    if all(each.spec.admits(np.shape(value)) for each, value in pairs):
         return run([each.batch(value) for each, value in pairs])
     return _in_batches(run, feed, data)
 

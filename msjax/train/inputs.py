@@ -35,17 +35,13 @@ class Input(NamedTuple):
         indices = self.shape if self.holds_indices and not column else self.shape[:-1]
         return [self.shape, indices, (*indices, 1), (*indices, self.classes)]
 
-    def takes_whole(self, shape: tuple[int, ...]) -> bool:
-        """Whether the graph runs on this shape as it is. Some files leave sizes open."""
-        return self.spec.may_equal(TensorSpec(shape))
-
     def batch(self, value: Any) -> Any:
         """One batch, in the file's shape and dtype."""
         if not hasattr(value, "shape"):
             value = np.asarray(value)
         if value.shape == self.shape and value.dtype == self.spec.dtype and not self.holds_indices:
             return self._bounded(value)
-        if self.classes is None and self.takes_whole(value.shape):
+        if self.classes is None and self.spec.admits(value.shape):
             return self._bounded(_cast(self.spec.name, np.asarray(value), self.spec.dtype))
         if tuple(value.shape) not in self.forms():
             raise self.mismatch(tuple(value.shape), self.shape)

@@ -42,6 +42,21 @@ def test_accelerate_changes_the_kernels_and_nothing_else(rng):
     assert all(name in traced for name in ("conv2d", "batch_norm", "layer_norm"))
 
 
+def test_layers_export_for_any_batch_size(rng):
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(
+        layers.Conv(2, 4, (3, 3), rngs=rngs),
+        layers.BatchNorm(4, use_running_average=True, rngs=rngs),
+        layers.MaxPool((2, 2)),
+        layers.ConvTranspose(4, 1, (3, 3), 4, rngs=rngs),
+        layers.AvgPool((2, 2)),
+        layers.load(model_path("lenet_momentum")),
+    )
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 28, 20, 2"), "float32")
+    run, x = jax.jit(lambda x: model(x)), normal(rng, 11, 28, 20, 2)
+    assert_close(jax.export.export(run)(spec).call(x), run(x), 1e-4)
+
+
 def test_batch_norm_has_the_dtype_of_flax():
     x, options = jnp.ones((2, 3), "bfloat16"), {"param_dtype": "bfloat16", "rngs": nnx.Rngs(0)}
     assert layers.BatchNorm(3, **options)(x).dtype == nnx.BatchNorm(3, **options)(x).dtype

@@ -130,6 +130,13 @@ def test_lowers_for_accelerators(subject):
     assert_close(exported.call(x, w), jax.jit(grad(ours))(x, w))
 
 
+def test_exports_for_any_batch_size(subject):
+    ours, reference, x, w = subject
+    spec = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("b"), *x.shape[1:]), x.dtype)
+    exported = jax.export.export(jax.jit(grad(ours)))(spec, w)
+    assert_close(exported.call(x, w), jax.jit(grad(reference))(x, w), 1e-4)
+
+
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_accelerators_get_xlas_own_convolution(rng, platform):
     step = jax.jit(jax.value_and_grad(lambda x, w: ops.conv2d(x, w, groups=2).sum(), (0, 1)))

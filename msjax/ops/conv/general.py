@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from msjax.ops._arguments import has_symbolic_size
 from msjax.ops._op import kernel
 from msjax.ops.conv import conv2d, conv2d_grad_input
 from msjax.ops.conv.xla import adjoint_filter
@@ -46,7 +47,7 @@ def conv_general_dilated(
         and out_sharding is None
         and (preferred_element_type is None or preferred_element_type == lhs.dtype)
     )
-    if lhs.ndim in (3, 4) and is_real and is_plain:
+    if lhs.ndim in (3, 4) and is_real and is_plain and not has_symbolic_size(lhs, rhs):
         return _on_kernels(lhs, rhs, **options)
     return lax.conv_general_dilated(
         lhs,
