@@ -89,7 +89,11 @@ def _check(
     report, notes = check(subject), []
     if report.ok:
         for label, variant in variants:
-            other = check(variant)
+            try:
+                other = check(variant)
+            except Exception as error:
+                error.add_note(f"The plain check passed; this is from the one {label}.")
+                raise
             notes.append(f"{label}: {other.verdict}")
             if other.verdict is Verdict.FAIL:
                 subject, report = variant, dataclasses.replace(other, name=f"{report.name} {label}")

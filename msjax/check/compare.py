@@ -7,7 +7,9 @@ import numpy as np
 from msjax.check.kinks import Neighbourhood
 from msjax.check.oracle import Oracle
 from msjax.check.problem import Arrays
-from msjax.check.tolerance import NUDGE, Precision, tolerances, without_cover
+from msjax.check.tolerance import NUDGE, Precision, magnitude, tolerances, without_cover
+
+_NEAR_INFINITY = 1e30
 
 
 @dataclass
@@ -70,14 +72,22 @@ def compare(
         wrong = at_kinks
     elif _any(wrong):
         # Rounding may have carried the kernel across a kink that the exact values just miss.
-        rounded = Neighbourhood(oracle, arrays, cotangents, bounds, precision.of_inputs)
+        # Infinities tie too, which only finite values in their place can show.
+        finite = [np.where(np.isinf(a), np.copysign(_NEAR_INFINITY, a), a) for a in arrays]
+        rounded = Neighbourhood(oracle, finite, cotangents, bounds, precision.of_inputs)
         left = rounded.explore(got, wrong, rng)
-        wrong = [
-            w & (o | ~d | ~j)
-            for w, o, d, j in zip(wrong, left, differs, rounded.jumps(), strict=True)
-        ]
+        if not _any(list(map(np.isinf, arrays))) or rounded.shares_add_up(got):
+            wrong = [
+                w & (o | ~d | ~j)
+                for w, o, d, j in zip(wrong, left, differs, rounded.jumps(), strict=True)
+            ]
 
-    undefined = [mask & ~np.isfinite(w) for mask, w in zip(wrong, want, strict=True)]
+    # Once the true gradient is past the dtype's range, the overflow may spread.
+    overflows = _any([magnitude(w) > largest for w in want])
+    undefined = [
+        mask & (~np.isfinite(w) | (overflows & ~np.isfinite(g)))
+        for mask, g, w in zip(wrong, got, want, strict=True)
+    ]
     alternative = [d & ~w for d, w in zip(differs, wrong, strict=True)]
     wrong = [w & ~u for w, u in zip(wrong, undefined, strict=True)]
     return Comparison(cotangents, got, limits, bounds, wrong, alternative, undefined, overcounted)

@@ -26,7 +26,7 @@ def explain(
     """Add a likely cause to a failure, after asking finite differences for a second opinion."""
     if finding.verdict is Verdict.NOT_FINITE:
         return dataclasses.replace(
-            finding, cause="the reference has no finite gradient at these arguments"
+            finding, cause="the reference has no finite gradient at these arguments, in this dtype"
         )
     if finding.verdict is not Verdict.FAIL:
         return finding
@@ -42,7 +42,7 @@ def explain(
 
     evidence = _Evidence(worst, leaf)
     causes = itertools.chain(
-        ["no gradient was returned"] * (results[0] is None),
+        ["no gradient was returned; if it is a constant, close over it"] * (results[0] is None),
         ["each tied element takes the whole gradient, where they must share it"]
         * worst.overcounted,
         evidence.of_values(results, problem.names),
@@ -58,13 +58,14 @@ class _Evidence:
         self._comparison = comparison
         self._got, self._want = comparison.got[leaf], comparison.want[leaf]
         self._bounds, self._wrong = comparison.bounds[leaf], comparison.wrong[leaf]
+        self._relative = typical(self._bounds) / (typical(magnitude(self._want)) or 1)
 
     def _is(self, guess: np.ndarray, scale: float = 1) -> bool:
         """Whether the kernel computed `guess`."""
-        if guess.shape != self._got.shape:
+        if guess.shape != self._got.shape or self._relative > 0.5:  # or any guess would fit
             return False
-        relative = typical(self._bounds) / (typical(magnitude(self._want)) or 1)
-        return bool((abs(self._got - guess) <= scale * self._bounds + relative * abs(guess)).all())
+        allowed = scale * self._bounds + self._relative * abs(guess)
+        return bool((abs(self._got - guess) <= allowed).all())
 
     def of_values(self, results: list[Any], names: list[str]) -> Iterator[str]:
         got, want = self._got, self._want
@@ -80,10 +81,10 @@ class _Evidence:
         if self._is(-want):
             yield "the sign is flipped"
         factor = _factor(got, want)
-        if self._is(factor * want, abs(factor)):
+        if abs(factor - 1) > self._relative and self._is(factor * want, abs(factor)):
             yield f"it is off by a constant factor of {factor:.6g}{self._named(factor)}"
         for name, other in zip(names, self._comparison.want, strict=True):
-            if self._is(other):
+            if other is not want and self._is(other):
                 yield f"it is the gradient for {name}: the results are swapped"
 
     def _named(self, factor: float) -> str:
@@ -113,6 +114,7 @@ class _Evidence:
             how = ", where it is zero"
         elif (
             got.size > 2
+            and np.median(abs(want) / self._bounds[wrong]) > 1
             and (abs(got - factor * want) <= (1 + abs(factor)) * self._bounds[wrong]).all()
         ):
             how = f", by a factor of {factor:.4g}"

@@ -59,13 +59,18 @@ def judge(
         ]
 
     verdict = Verdict.worst(*(finding.verdict for finding in findings))
-    visible = any((magnitude(w) > precision.tiny).any() for c in comparisons for w in c.want)
-    if verdict.ok and not visible:
-        note = "the true gradient is zero everywhere, which a broken kernel could return too"
+    if verdict.ok and not any(map(_is_visible, comparisons)):
+        note = "the true gradient is zero up to rounding, which a broken kernel could return too"
         return report(Verdict.INCONCLUSIVE, findings, note)
     if any(array.dtype.itemsize > precision.dtype.itemsize for array in problem.arrays):
         return report(verdict, findings, f"the tolerances are those of {precision.dtype}")
     return report(verdict, findings)
+
+
+def _is_visible(comparison: Comparison) -> bool:
+    """Whether a gradient of zeros would have failed."""
+    pairs = zip(comparison.want, comparison.bounds, strict=True)
+    return any((magnitude(want) > bound).any() for want, bound in pairs)
 
 
 def _wide(arrays: Sequence[np.ndarray]) -> Arrays:
@@ -120,6 +125,6 @@ def _finding(problem: Problem, leaf: int, comparisons: list[Comparison]) -> Find
 def _relative_error(comparison: Comparison, leaf: int) -> float:
     got, want = comparison.got[leaf], comparison.want[leaf]
     size = magnitude(want)
-    errors = abs(got - want) / (size + (typical(size) or 1))
+    errors = abs(got - want) / np.maximum(size + (typical(size) or 1), comparison.bounds[leaf])
     counted = ~(comparison.alternative[leaf] | comparison.undefined[leaf])
     return float(np.max(np.nan_to_num(errors, nan=np.inf, posinf=np.inf), initial=0, where=counted))

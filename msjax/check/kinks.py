@@ -10,7 +10,7 @@ from msjax.check.problem import Arrays
 from msjax.check.tolerance import magnitude, typical
 
 _MAX_ROUNDS = 64
-_PATIENCE = 4
+_PATIENCE = 12
 
 
 class Neighbourhood:

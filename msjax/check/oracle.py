@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from msjax.check import rewrite
+from msjax.check.jitter import Jitter
 from msjax.check.problem import Arrays, Problem
 
 # The oracle runs a few times on each problem, so compiling it costs more than running it.
@@ -27,7 +28,7 @@ class Oracle:
             self._forward = jax.make_jaxpr(self._function)(*problem.arrays)
             self.outputs = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in self._forward.out_avals]
             self._backward = jax.make_jaxpr(self._pull)(problem.arrays, self.outputs)
-        self._compiled: dict[tuple[int, bool], Callable[..., Any]] = {}
+        self._compiled: dict[tuple[int, bool, bool], Callable[..., Any]] = {}
 
     def value(self, arrays: Arrays) -> Arrays:
         """The outputs, in float64."""
@@ -42,16 +43,24 @@ class Oracle:
         operands = [*self._problem.arrays, *(c.astype(output.dtype) for c, output in pairs)]
         return self._run(self._backward, operands, wide=False)
 
+    def jittered_gradient(
+        self, arrays: Arrays, cotangents: Arrays, amplitude: float, growth: float, seed: int
+    ) -> Arrays:
+        """The gradient with the terms of its sums shaken: see `Jitter`."""
+        jitter = amplitude, growth, np.uint32(seed)
+        return self._run(self._backward, [*arrays, *cotangents], wide=True, jitter=jitter)
+
     def _pull(self, arrays: Sequence[Any], cotangents: Sequence[Any]) -> Any:
         return jax.vjp(self._function, *arrays)[1](list(cotangents))
 
-    def _run(self, traced: Any, operands: Arrays, *, wide: bool) -> Arrays:
-        if (id(traced), wide) not in self._compiled:
+    def _run(self, traced: Any, operands: Arrays, *, wide: bool, jitter: Any = None) -> Arrays:
+        def run(operands: Arrays, jitter: Any) -> list[Any]:
+            return rewrite.evaluate(traced, operands, wide=wide, jitter=jitter and Jitter(*jitter))
+
+        key = id(traced), wide, jitter is None
+        if key not in self._compiled:
             small = sum(operand.size for operand in operands) < 100_000
-            self._compiled[id(traced), wide] = jax.jit(
-                lambda operands: rewrite.evaluate(traced, operands, wide=wide),
-                compiler_options=_QUICK_COMPILE if small else None,
-            )
+            self._compiled[key] = jax.jit(run, compiler_options=_QUICK_COMPILE if small else None)
         with on_cpu(wide or self._problem.needs_x64):
             operands = [np.asarray(a, np.float64) for a in operands] if wide else operands
-            return [np.asarray(a, np.float64) for a in self._compiled[id(traced), wide](operands)]
+            return [np.asarray(a, np.float64) for a in self._compiled[key](operands, jitter)]

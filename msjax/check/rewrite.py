@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
+from msjax.check.jitter import Jitter
 from msjax.check.problem import Problem
 
 _CALLS = {
@@ -45,7 +46,9 @@ def without_rules(function: Callable[..., Any], problem: Problem) -> Callable[..
     return plain
 
 
-def evaluate(traced: Any, arguments: Sequence[Any], *, wide: bool) -> list[Any]:
+def evaluate(
+    traced: Any, arguments: Sequence[Any], *, wide: bool, jitter: Jitter | None = None
+) -> list[Any]:
     """Run a jaxpr on flat arguments. With `wide`, every float is a float64."""
     jaxpr: Any = traced.jaxpr if isinstance(traced, ClosedJaxpr) else traced
     constants = traced.consts if isinstance(traced, ClosedJaxpr) else ()
@@ -59,13 +62,16 @@ def evaluate(traced: Any, arguments: Sequence[Any], *, wide: bool) -> list[Any]:
         return values[atom]
 
     for equation in jaxpr.eqns:
-        primitive, operands, params = (
-            equation.primitive,
-            map(read, equation.invars),
-            equation.params,
-        )
+        primitive, params = equation.primitive, equation.params
+        operands = map(read, equation.invars)
+        if jitter:
+            operands = map(partial(jitter, equation), operands)
         if primitive.name in _CALLS:
-            results = evaluate(params.get("call_jaxpr") or params["jaxpr"], [*operands], wide=wide)
+            called = params.get("call_jaxpr") or params["jaxpr"]
+            results = evaluate(called, [*operands], wide=wide, jitter=jitter)
+        elif jitter and primitive.name == "scan":  # a rewritten body could not hold its tracers
+            body = partial(evaluate, params["jaxpr"], wide=wide, jitter=jitter)
+            results = _scan(equation, [*operands], body)
         else:
             if primitive.name in _OPAQUE:
                 operands = map(jnp.astype, operands, (v.aval.dtype for v in equation.invars))
@@ -75,6 +81,26 @@ def evaluate(traced: Any, arguments: Sequence[Any], *, wide: bool) -> list[Any]:
             results = results if primitive.multiple_results else [results]
         values.update(zip(equation.outvars, map(promote, results), strict=True))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def _scan(equation: Any, operands: list[Any], body: Callable[..., list[Any]]) -> list[Any]:
+    """A scan equation with another body. What is not scanned over has the same rank inside."""
+    params = equation.params
+    inner = params["jaxpr"].jaxpr if isinstance(params["jaxpr"], ClosedJaxpr) else params["jaxpr"]
+    fixed, carried = (
+        sum(a.aval.ndim == b.aval.ndim for a, b in zip(outside, inside, strict=True))
+        for outside, inside in ((equation.invars, inner.invars), (equation.outvars, inner.outvars))
+    )
+    constants, start = operands[: fixed - carried], operands[fixed - carried : fixed]
+
+    def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = body([*constants, *carry, *slices])
+        return results[:carried], results[carried:]
+
+    carry, stacked = jax.lax.scan(
+        step, start, operands[fixed:], params["length"], params["reverse"]
+    )
+    return [*carry, *stacked]
 
 
 def _wide_dtype(dtype: Any) -> Any:

@@ -15,6 +15,7 @@ from msjax.check.problem import Arrays
 
 NUDGE = 2.0**-32  # far below float32's resolution, and far above float64's
 _SAMPLES = 4
+_ORACLE_NOISE = 2.0**-40
 
 
 class Precision(NamedTuple):
@@ -33,7 +34,7 @@ class Precision(NamedTuple):
         """That of the coarsest of these dtypes."""
         limits = max((jnp.finfo(dtype) for dtype in dtypes), key=lambda info: info.eps)
         # Against a float64 kernel the oracle is no better than the kernel.
-        epsilon = max(float(limits.eps), 2.0**-40)
+        epsilon = max(float(limits.eps), _ORACLE_NOISE)
         if limits.bits <= 16:  # sums are expected in float32, so only their results are rounded
             tiny = limits.smallest_subnormal * 4 if limits.nexp < 8 else limits.smallest_normal
             factors = 4, 2, 2
@@ -74,9 +75,7 @@ def tolerances(
     yield [bound(size) for size in sizes]
 
     # Terms that cancel under this cotangent add up under others with the same magnitudes.
-    flipped = [
-        oracle.gradient(arrays, [c * _signs(c, rng) for c in cotangents]) for _ in range(_SAMPLES)
-    ]
+    flipped = [oracle.gradient(arrays, _flipped(cotangents, rng)) for _ in range(_SAMPLES)]
     sizes = list(map(np.maximum, sizes, _root_mean_square(flipped)))
     slopes = _root_mean_square(
         [_sensitivity(oracle, arrays, cotangents, rng) for _ in range(_SAMPLES)]
@@ -102,6 +101,38 @@ def tolerances(
         widest.append(bounds[index] + noise + np.minimum(unsaturated, ceiling))
     yield widest
 
+    terms = _inner_terms(oracle, arrays, cotangents, precision, rng)
+    # An element that cancels entirely is made of terms as inexact as the other elements are.
+    cancels = [abs(w) < _ORACLE_NOISE * t for w, t in zip(want, terms, strict=True)]
+    shares = (typical(magnitude(b / s)[~c]) for b, s, c in zip(bounds, sizes, cancels, strict=True))
+    inexact = min(max(precision.of_terms, *shares), 1 / 16)
+    yield [
+        np.maximum(b, np.where(c, inexact, precision.of_inputs) * t)
+        for b, c, t in zip(widest, cancels, terms, strict=True)
+    ]
+
+
+def _inner_terms(
+    oracle: Oracle,
+    arrays: Arrays,
+    cotangents: Arrays,
+    precision: Precision,
+    rng: np.random.Generator,
+) -> Arrays:
+    """The change in the gradient per relative change in the terms of all sums, kinks aside."""
+    growth = 1 / 8 if precision.dtype.itemsize > 2 else 0
+
+    def slope(cotangents: Arrays) -> Arrays:
+        seed = int(rng.integers(2**32))
+        near, far = (
+            oracle.jittered_gradient(arrays, cotangents, k * NUDGE, growth, seed) for k in (1, 2)
+        )
+        return [(b - a) / NUDGE for a, b in zip(near, far, strict=True)]
+
+    # Another algorithm may compute a sum twice, so one that happens to be small is no guide.
+    flipped = [_flipped(cotangents, rng) for _ in range(2 * _SAMPLES)]
+    return _root_mean_square(list(map(slope, [cotangents] * _SAMPLES + flipped)))
+
 
 def _alone_shrunk(oracle: Oracle, arrays: Arrays, cotangents: Arrays, leaf: int) -> np.ndarray:
     """A leaf's gradient with that leaf near 0. In a layer, the other leaves are factors of it."""
@@ -112,6 +143,10 @@ def _alone_shrunk(oracle: Oracle, arrays: Arrays, cotangents: Arrays, leaf: int)
 def _below_jumps(noise: np.ndarray, size: np.ndarray) -> np.ndarray:
     """Where rounding crosses a kink, its effect is the jump, which is no licence for more."""
     return np.minimum(noise, np.maximum(size, typical(size)) / 2)
+
+
+def _flipped(cotangents: Arrays, rng: np.random.Generator) -> Arrays:
+    return [c * _signs(c, rng) for c in cotangents]
 
 
 def _signs(like: np.ndarray, rng: np.random.Generator) -> np.ndarray:

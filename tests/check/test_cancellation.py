@@ -1,0 +1,82 @@
+"""Gradients that are small differences of large terms, or lie at the ends of the range."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from msjax import assert_gradient, check_gradient
+from tests.helpers import normal
+
+
+def biased_norm(x, bias):
+    return (x + bias - (x + bias).mean(0)) / jnp.sqrt((x + bias).var(0) + 1e-5)
+
+
+def biased_norm_grad(dy, x, bias):
+    deviation = np.sqrt((x + bias).var(0) + 1e-5)
+    unit = (x + bias - (x + bias).mean(0)) / deviation
+    dx = (dy - dy.mean(0) - unit * (dy * unit).mean(0)) / deviation
+    return dx, dx.sum(0)
+
+
+def in_a_scan(x, bias):
+    return jax.lax.scan(lambda x, bias: (biased_norm(x, bias), None), x, bias[None])[0]
+
+
+@pytest.mark.parametrize(("reference", "rows"), [(biased_norm, 20_000), (in_a_scan, 64)])
+def test_a_bias_before_batch_norm_has_a_gradient_of_rounding_noise(rng, reference, rows):
+    args = normal(rng, rows, 16), normal(rng, 16)
+    assert_gradient(reference, args, backward=biased_norm_grad)
+    report = check_gradient(
+        reference, args, backward=lambda dy, *args: (biased_norm_grad(dy, *args)[0], dy.sum(0))
+    )
+    assert [finding.verdict for finding in report.findings] == ["pass", "fail"]
+
+
+@pytest.mark.parametrize(("factor", "ok"), [(1, True), (1.002, False)])
+def test_peaked_attention_with_the_backward_of_flash_attention(rng, factor, ok):
+    def backward(do, q, k, v):
+        p = np.exp(q @ k.T - (q @ k.T).max(-1, keepdims=True))
+        p /= p.sum(-1, keepdims=True)
+        ds = p * (do @ v.T - (do * (p @ v)).sum(-1, keepdims=True))
+        return factor * ds @ k, ds.T @ q, p.T @ do
+
+    q, k, v = normal(rng, 3, 128, 16)
+    report = check_gradient(
+        lambda q, k, v: jax.nn.softmax(q @ k.T) @ v, (4 * q, 4 * k, v), backward=backward
+    )
+    assert report.ok == ok, report
+
+
+def test_a_gradient_that_is_zero_up_to_rounding_proves_nothing(rng):
+    x = normal(rng, 16, 50)
+    report = check_gradient(jax.nn.softmax, (x,), recorded=(np.ones_like(x), (0 * x,)))
+    assert report.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("reference", "backward", "verdict"),
+    [
+        (jnp.sort, lambda dy, x: (dy[[1, 0, 2]],), "valid at a kink"),
+        (jnp.sort, lambda dy, x: (dy[[2, 0, 1]],), "fail"),
+        (lambda x: jnp.sort(x)[0], lambda dy, x: (dy * np.isinf(x),), "fail"),
+    ],
+)
+def test_infinities_tie(reference, backward, verdict):
+    x = np.float32([-np.inf, -np.inf, 1])
+    assert check_gradient(reference, (x,), backward=backward).verdict == verdict
+
+
+def test_a_gradient_past_the_range_of_the_dtype_is_not_the_kernels_fault():
+    x = np.full(6, 1e10, "float32")
+    report = check_gradient(jnp.cumprod, (x,), backward=lambda dy, x: (np.nan * x,))
+    assert report.verdict == "reference not finite"
+
+
+def test_an_error_on_an_edge_input_names_the_edge(rng):
+    def backward(dy, x):
+        return (dy * np.cos(np.asarray_chkfinite(x)),)
+
+    with pytest.raises(ValueError, match="the one with infinities"):
+        check_gradient(jnp.sin, (normal(rng, 50),), backward=backward, edges=True)
