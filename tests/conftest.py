@@ -25,3 +25,11 @@ def rng():
 @pytest.fixture(scope="session")
 def torch():
     return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def quick_compile():
+    """Skips machine-code optimisation, for tests that are about tracing and not about kernels."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

@@ -4,6 +4,8 @@ import msjax
 from msjax import schema
 from tests.helpers import MODEL_NAMES, assert_close, golden_batches, model_path, run_in_lite
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 
 @pytest.mark.parametrize("name", MODEL_NAMES)
 def test_lite_runs_the_export_and_agrees_with_predict(tmp_path, rng, name):

@@ -11,6 +11,8 @@ import msjax
 from msjax import MsjaxError, ops
 from tests.helpers import MODELS, ROOT, assert_close, golden_batches, model_path, normal, python
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 layers = msjax.nnx
 

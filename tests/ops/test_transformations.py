@@ -14,6 +14,8 @@ from msjax import ops
 from msjax.ops.conv import problem
 from tests.helpers import assert_close, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 
 def lstm(op, x, w):
     y, (h, c) = op(x.swapaxes(0, 1), ops.LSTMWeights(w, w[:, :2]))

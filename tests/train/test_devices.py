@@ -9,6 +9,8 @@ import pytest
 import msjax
 from tests.helpers import assert_close, golden_batches, model_path, python
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 
 def whole(name):
     return tuple(map(np.concatenate, zip(*golden_batches(name), strict=True)))

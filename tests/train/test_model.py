@@ -13,6 +13,8 @@ from msjax.errors import DivergenceError
 from msjax.train import Checkpoint, EarlyStopping, StepDecay
 from tests.helpers import MODELS, Builder, assert_close, golden_batches, model_path, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 
 def load(name="mlp_bn1d", **options):
     return msjax.load(model_path(name), **options)

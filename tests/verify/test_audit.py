@@ -8,6 +8,8 @@ from msjax.cli import app
 from msjax.verify import verify_model
 from tests.helpers import MODEL_NAMES, MODELS, model_path, outside
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 DIFFERENCES = {
     "mlp_bce": "ELU gradient",
     "conv_variants": "reads the dilation",
