@@ -1,6 +1,7 @@
 """`msjax train`, `eval`, `run` and `export`."""
 
 import os
+import signal
 from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
@@ -79,6 +80,7 @@ def train(
     samples = _read(data, loaded.inputs, "train", scale, pad)
     held_out = _read(validation, loaded.inputs, "test", scale, pad) if validation else None
     callbacks: list[Any] = [Checkpoint(output), *([] if decay is None else [StepDecay(decay)])]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a scheduler stops a job
     try:
         loaded.fit(
             samples,

@@ -61,7 +61,8 @@ def stack(
             for side in (outputs.values(), [top.tensors[i] for i in top.inputs])
         ]
         raise ArgumentError(
-            f"cannot join the backbone's outputs {shown[0]} to the head's inputs {shown[1]}"
+            f"cannot join the backbone's outputs {shown[0]} to the head's inputs {shown[1]}: "
+            "a pair needs the same shape, batch size included"
         )
 
     nodes += [

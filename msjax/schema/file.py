@@ -33,6 +33,8 @@ def read(source: Source) -> MetaGraph:
     """Read a file, given by its path or its bytes. Tensor data is not copied."""
     if isinstance(source, bytes | bytearray | memoryview):
         return _parse(bytes(source))
+    if not isinstance(source, str | os.PathLike):
+        raise ArgumentError(f"expected a file's path or its bytes, got {type(source).__name__}")
     with located(os.fspath(source)), open(source, "rb") as file:
         _require_msl2(file.read(_HEAD_BYTES))
         if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:

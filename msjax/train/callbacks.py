@@ -1,7 +1,8 @@
 """What `fit` can do at the end of each epoch.
 
 A callback is any `callback(model, logs)`. `logs` has the epoch's entries of the history, and the
-result True stops training. Epochs count on across calls to `fit`, and across a save and a load.
+result True stops training. What a callback adds to `logs` can be monitored, and joins the history.
+Epochs count on across calls to `fit`, and across a save and a load.
 If a callback has a method `start(model, validate)`, `fit` calls that before the first step.
 `validate()` gives the validation entries for the weights as they are. A method `finish(model)`
 is called after the last epoch.
@@ -11,9 +12,9 @@ import math
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -24,7 +25,8 @@ from msjax.schema.file import read, require_writable
 if TYPE_CHECKING:
     from msjax.train.model import Model
 
-Logs = Mapping[str, float]
+Logs = dict[str, float]
+Mode = Literal["min", "max"] | None
 Callback = Callable[["Model", Logs], bool | None]
 
 
@@ -46,11 +48,20 @@ def _turn(callback: Callback) -> int:
     return 2 if isinstance(callback, EarlyStopping) else 0
 
 
-def _score(logs: Logs, monitor: str) -> float:
+def _sign(monitor: str, mode: Mode) -> int:
+    """1 if lower is better, and -1 if higher is."""
+    if mode is None and monitor.endswith(("loss", "accuracy")):
+        return 1 if monitor.endswith("loss") else -1
+    if mode not in ("min", "max"):
+        raise ArgumentError(f'say whether {monitor!r} is best at mode="min" or at mode="max"')
+    return 1 if mode == "min" else -1
+
+
+def _score(logs: Logs, monitor: str, mode: Mode) -> float:
     """The monitored value, signed so that lower is better."""
     if monitor not in logs:
         raise ArgumentError(f"cannot monitor {monitor!r}: the history has {', '.join(logs)}")
-    return -logs[monitor] if monitor.endswith("accuracy") else logs[monitor]
+    return _sign(monitor, mode) * logs[monitor]
 
 
 @dataclass
@@ -58,16 +69,23 @@ class Checkpoint:
     """Save to `path` after each epoch, or with `monitor` after each best one so far.
 
     It runs after `StepDecay` and your callbacks, so the file has the next epoch's rate. The best
-    score lasts from one `fit` to the next, as long as the model is the same. If the file exists,
-    as on resuming, an epoch must also beat that file's validation score to replace it. If none
-    does, there is a warning.
+    score lasts from one `fit` to the next, as long as the model is the same. `mode` is as for
+    `EarlyStopping`.
+
+    With "val_loss" or "val_accuracy", a file of this network that is already there is scored too,
+    and an epoch must beat it; a warning says if none does. Otherwise the first epoch replaces it.
     """
 
     path: str | os.PathLike[str]
     monitor: str | None = None
+    mode: Mode = None
     _best: float = field(default=math.inf, init=False)
     _is_inherited: bool = field(default=False, init=False, repr=False)
     _model: "weakref.ref[Model] | None" = field(default=None, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.monitor:
+            _sign(self.monitor, self.mode)
 
     def start(self, model: "Model", validate: Callable[[], Logs]) -> None:
         """Refuse a path that cannot be written, and forget another model's best score."""
@@ -104,13 +122,13 @@ class Checkpoint:
         finally:
             model.state = state
         known = self.monitor in logs and not math.isnan(logs[self.monitor])
-        return _score(logs, self.monitor) if known else math.inf
+        return _score(logs, self.monitor, self.mode) if known else math.inf
 
     def __call__(self, model: "Model", logs: Logs) -> None:
-        if self.monitor is None or _score(logs, self.monitor) < self._best:
+        score = _score(logs, self.monitor, self.mode) if self.monitor else math.inf
+        if not self.monitor or score < self._best:
             model.save(self.path)
-            self._is_inherited = False
-            self._best = _score(logs, self.monitor) if self.monitor else math.inf
+            self._best, self._is_inherited = score, False
 
 
 @dataclass
@@ -118,22 +136,27 @@ class EarlyStopping:
     """Stop when `monitor` has not improved for `patience` epochs.
 
     With `restore`, the model then goes back to the best epoch's variables. A `fit` that runs out
-    of epochs first keeps its last ones.
+    of epochs first keeps its last ones. `mode` is "min" or "max", whichever is better; only a name
+    that ends in "loss" or "accuracy" can do without it.
     """
 
     monitor: str = "val_loss"
     patience: int = 3
     restore: bool = True
+    mode: Mode = None
     _best: float = field(default=math.inf, init=False)
     _waited: int = field(default=0, init=False)
     _variables: dict[str, np.ndarray] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        _sign(self.monitor, self.mode)
 
     def start(self, model: "Model", validate: Callable[[], Logs]) -> None:
         """Forget any earlier `fit`, whose weights must not replace this one's."""
         self._best, self._waited, self._variables = math.inf, 0, {}
 
     def __call__(self, model: "Model", logs: Logs) -> bool:
-        if (score := _score(logs, self.monitor)) < self._best:
+        if (score := _score(logs, self.monitor, self.mode)) < self._best:
             self._best, self._waited = score, 0
             self._variables = dict(model.variables) if self.restore else {}
             return False

@@ -95,7 +95,8 @@ class Feed:
                 f"predictions of shape {list(shape)} have no axis of classes, "
                 "and an inference file has no loss to score them by"
             )
-        labels = Input(TensorSpec(shape[:-1], "int32", name="labels"), shape[-1])
+        advice = "; an inference file has no loss, so score other targets yourself from `predict`"
+        labels = Input(TensorSpec(shape[:-1], "int32", name="labels"), shape[-1], advice=advice)
         return self.data_batcher.with_target(labels, axis)
 
     @cached_property

@@ -53,7 +53,8 @@ def prepare_images(
         if images.ndim != 4:
             raise DataError(f"only images can be padded, got shape {list(images.shape)}")
         images = np.pad(images, ((0, 0), (pad, pad), (pad, pad), (0, 0)))
-    return images if scale in (None, 1) else images * np.float32(scale)
+    is_ready = scale is None or (scale == 1 and images.dtype != np.uint8)
+    return images if is_ready else images * np.float32(scale)
 
 
 def _files(path: Path, split: str) -> list[Path]:
@@ -107,11 +108,14 @@ def _ordered(keys: list[str], specs: Sequence[TensorSpec], split: str) -> list[s
     """An archive's arrays by the inputs' names; or else in its own order, with labels last."""
     if named := [str(spec.name) for spec in itertools.takewhile(lambda s: s.name in keys, specs)]:
         return named + [key for key in keys if key not in named][: len(specs) - len(named)]
-    if {f"x_{split}", f"y_{split}"} <= set(keys):
-        return [f"x_{split}", f"y_{split}"]
+    lower = {key.lower(): key for key in keys}
+    for part in ("train",) if split == "train" else ("test", "val"):
+        if {f"x_{part}", f"y_{part}"} <= set(lower):
+            return [lower[f"x_{part}"], lower[f"y_{part}"]]
     if len(keys) > max(len(specs), 2):
         raise DataError(
             f"it holds {', '.join(keys)}; name the arrays {', '.join(str(s.name) for s in specs)}"
+            f", or x_{split} and y_{split}"
         )
     return sorted(keys, key=lambda key: key.lower() in _TARGET_NAMES)
 

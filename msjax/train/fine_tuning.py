@@ -56,7 +56,8 @@ class FineTuning:
                 "loss must be a function of the predictions and the targets, and optimizer an "
                 "Optax transformation such as optax.adam(1e-3)"
             )
-        self.program, self.loss, self.optimizer = program, loss, optimizer
+        self.program, self.loss = program, loss
+        self.optimizer = optax.with_extra_args_support(optimizer)
         weights, _ = network_variables(program.graph, program.roles)
         self._weights = [name for name in weights if name not in program.frozen]
         if not self._weights:
@@ -91,7 +92,9 @@ class FineTuning:
             (loss, (measures, statistics)), gradients = jax.value_and_grad(mean_loss, has_aux=True)(
                 weights
             )
-            changes, optimizer = self.optimizer.update(gradients, state.optimizer, weights)
+            changes, optimizer = self.optimizer.update(
+                gradients, state.optimizer, weights, value=loss
+            )
             statistics = {
                 n: v.mean(0) for n, v in statistics.items() if n not in self.program.frozen
             }

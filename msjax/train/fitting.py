@@ -84,8 +84,6 @@ def fit(
             logs = _epoch(model, trainer, data, shuffle, bar, bar.add_task("", total=total))
         model.epoch += 1
         logs |= validate()
-        for name, value in logs.items():
-            history.setdefault(name, []).append(value)
         if shown:
             console.print(
                 f"epoch {model.epoch}",
@@ -94,6 +92,8 @@ def fit(
                 soft_wrap=True,
             )
         results = [callback(model, logs) for callback in callbacks]
+        for name, value in logs.items():
+            history.setdefault(name, []).append(value)
         if any(map(_is_true, results)):
             break
     for callback in callbacks:

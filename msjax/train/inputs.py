@@ -12,12 +12,14 @@ from msjax.schema import TensorSpec
 class Input(NamedTuple):
     """`classes` is set for a target that holds labels, as indices or as one-hot rows.
 
-    `bounds` is set where the graph makes no sense of values outside them.
+    `bounds` is set where the graph makes no sense of values outside them. `advice` goes with the
+    error for labels of a wrong form.
     """
 
     spec: TensorSpec
     classes: int | None = None
     bounds: tuple[int, int] | None = None
+    advice: str = ""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -54,7 +56,9 @@ class Input(NamedTuple):
             return self._bounded(_cast(name, array, self.spec.dtype))
         if array.size > np.prod(shape):
             if not (np.isin(array, (0, 1)).all() and (array.sum(-1) == 1).all()):
-                raise DataError(f"input {name!r} takes class indices, or rows that are one-hot")
+                raise DataError(
+                    f"input {name!r} takes class indices, or rows that are one-hot{self.advice}"
+                )
             array = array.argmax(-1)
         if array.dtype.kind == "f" and not self.holds_indices and (array != array.round()).any():
             raise DataError(
@@ -88,7 +92,7 @@ class Input(NamedTuple):
             pairs = enumerate(zip(shape, want, strict=False))
             return len(shape) == len(want) and all(a == b or i == axis for i, (a, b) in pairs)
 
-        fix = ""
+        fix = self.advice
         if fits(got):
             fix = "; a training graph has its batch size built in, and `fit` batches any number"
         elif len(got) == 4 and fits([got[0], *got[2:], got[1]]):
@@ -123,6 +127,11 @@ def arrange(
 def _cast(name: str | None, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if array.dtype.kind in "cOSUmM":
         raise DataError(f"input {name!r} takes real numbers, got {array.dtype}")
+    if array.dtype == np.uint8 and dtype.kind == "f" and array.ndim > 3 and (array > 1).any():
+        raise DataError(
+            f"input {name!r} takes floats, and these images are bytes: pass x / 255 for 0..1, "
+            "or x.astype('float32')"
+        )
     if array.dtype == dtype or dtype.kind == "f":
         return array.astype(dtype, copy=False)
     with np.errstate(invalid="ignore"):

@@ -147,6 +147,10 @@ class Model:
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
+        if np.asarray(rate).dtype.kind not in "fiu" or np.size(rate) != 1:
+            raise ArgumentError(
+                f"the learning rate is one number, got {rate!r}; a schedule goes to `fit`"
+            )
         if not 0 <= rate < math.inf:
             raise ArgumentError(f"the learning rate must be finite and at least 0, got {rate}")
         self.variables.update(self.program.with_learning_rate(self.state.variables, rate))

@@ -66,6 +66,17 @@ def test_train_interrupt_resume_evaluate_export_and_run(folder):
     assert measures["accuracy"] == pytest.approx(np.mean(logits.argmax(1) == LABELS))
 
 
+def test_a_terminated_training_is_saved(folder):
+    train = [sys.executable, "-m", "msjax", "train", LENET, ".", "--scale", "1", "--pad", "2"]
+    options = "--learning-rate", "0", "--epochs", "1000000", "-o", "out.ms"
+    with subprocess.Popen(
+        [*train, *options], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        next(line for line in process.stderr if line.startswith("epoch 2"))
+        process.terminate()
+        assert "saved the training so far" in process.communicate()[0]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -116,6 +127,8 @@ def test_every_format_gives_the_same_arrays(folder):
     np.savez("named.npz", **{"class": LABELS, "image": IMAGES})
     np.savez_compressed("labels_first.npz", y=LABELS, x=IMAGES)
     np.savez("keras.npz", x_test=IMAGES[:1], y_test=LABELS[:1], x_train=IMAGES, y_train=LABELS)
+    np.savez("sklearn.npz", X_val=IMAGES[:1], y_val=LABELS[:1], X_train=IMAGES, y_train=LABELS)
+    assert len(read_arrays(["sklearn.npz"], SPECS, "test")[0]) == 1
     np.save("images.npy", IMAGES)
     np.float32(IMAGES).tofile("input1.bin")
     np.int32(LABELS).tofile("input2.bin")
@@ -124,6 +137,7 @@ def test_every_format_gives_the_same_arrays(folder):
         "named.npz",
         "labels_first.npz",
         "keras.npz",
+        "sklearn.npz",
         "input",
         "images.npy input2.bin",
     ):

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -195,6 +196,31 @@ def test_a_finished_schedule_is_refused_until_it_starts_anew(tmp_path):
     assert len(model.fit(data)["loss"]) == 1
 
 
+@pytest.mark.parametrize(("mode", "best"), [("max", 3), ("min", 1)])
+def test_monitoring_a_metric_of_ones_own(tmp_path, mode, best):
+    def f1(model, logs):
+        logs["f1"] = [0.1, 0.5, 0.7, 0.6, 0.6, 0.6][model.epoch - 1]
+
+    path = tmp_path / "best.ms"
+    callbacks = [Checkpoint(path, "f1", mode), EarlyStopping("f1", patience=2, mode=mode), f1]
+    assert len(load().fit(samples(10), 6, callbacks=callbacks)["f1"]) == best + 2
+    assert msjax.load(path).epoch == best
+    for make in partial(Checkpoint, path), EarlyStopping:
+        with pytest.raises(MsjaxError, match="say whether 'f1' is best"):
+            make("f1")
+
+
+def test_values_of_the_wrong_kind_are_named():
+    model = load("lenet_momentum")
+    for rate in "1e-3", optax.constant_schedule(1), [1, 2]:
+        with pytest.raises(MsjaxError, match="is one number"):
+            model.learning_rate = rate
+    with pytest.raises(MsjaxError, match="x / 255"):
+        model.predict(np.full((3, 28, 20, 1), 200, "uint8"))
+    with pytest.raises(MsjaxError, match="path or its bytes, got Model"):
+        load(backbone=model)
+
+
 def test_only_a_boolean_from_a_callback_stops():
     results = iter([17, "logged", False, np.float32(2) > 1, True])
     assert len(load().fit(samples(10), 9, callbacks=[lambda *_: next(results)])["loss"]) == 4
@@ -372,7 +398,7 @@ def test_an_inference_file_does_not_score_several_labels_as_one(tmp_path):
     labels = model.predict(x).argmax(1)
     for form in labels, labels[:, None], labels.astype(float), np.eye(3)[labels]:
         assert model.evaluate((x, form)) == {"accuracy": 1}
-    with pytest.raises(MsjaxError, match="rows that are one-hot"):
+    with pytest.raises(MsjaxError, match="one-hot; an inference file has no loss"):
         model.evaluate((x, x[:, :3] > 0))
 
 
@@ -388,7 +414,7 @@ def test_one_logit_is_no_axis_of_classes():
         data,
         5,
         loss=lambda logits, y: optax.sigmoid_binary_cross_entropy(logits[:, 0], y),
-        optimizer=optax.sgd(0.3),
+        optimizer=optax.chain(optax.sgd(0.3), optax.contrib.reduce_on_plateau(patience=50)),
     )
     assert np.mean((model.predict(x)[:, 0] > 0) == data[1]) > 0.9
 
