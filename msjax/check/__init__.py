@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from msjax.check import stress
+from msjax.check import differences, stress
 from msjax.check.report import Finding, Report, Verdict
 from msjax.check.subject import Subject
 from msjax.errors import ArgumentError
@@ -70,7 +70,7 @@ def check_gradient(
         return _check(
             subject,
             partial(Subject.check, seed=seed, count=cotangents),
-            stress.variants(subject, edges, under, seed),
+            partial(stress.variants, edges=edges, under=under, seed=seed),
             shrink,
         )
     except jax.errors.TracerArrayConversionError as error:
@@ -83,12 +83,13 @@ def check_gradient(
 def _check(
     subject: Subject,
     check: Callable[[Subject], Report],
-    variants: Iterable[tuple[str, Subject]],
+    variants: Callable[[Subject], Iterable[tuple[str, Subject]]],
     shrink: bool,
 ) -> Report:
     report, notes = check(subject), []
+    subject = subject._replace(by_differences=differences.NOTE in report.notes)
     if report.ok:
-        for label, variant in variants:
+        for label, variant in variants(subject):
             try:
                 other = check(variant)
             except Exception as error:

@@ -1,6 +1,8 @@
 """Finite differences: a second opinion on autodiff, and the oracle where there is no autodiff."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,6 +17,10 @@ from msjax.check.tolerance import Precision, magnitude, typical
 Function = Callable[[Arrays], Arrays]
 
 _MAX_ELEMENTS = 400
+NOTE = (
+    f"autodiff cannot follow the forward, so up to {_MAX_ELEMENTS} elements "
+    "of each argument were checked by finite differences"
+)
 
 
 def slope(
@@ -91,23 +97,21 @@ def judge_by_differences(
         else:
             verdict = Verdict.PASS if sure.mean() > 0.5 and sizes.any() else Verdict.INCONCLUSIVE
             findings.append(Finding(*identity, verdict, float(errors.max())))
-    note = f"autodiff cannot follow the forward, so up to {_MAX_ELEMENTS} elements "
-    note += "of each argument were checked by finite differences"
     return Report(
-        name, Verdict.worst(*(f.verdict for f in findings)), tuple(findings), seed, 1, (note,)
+        name, Verdict.worst(*(f.verdict for f in findings)), tuple(findings), seed, 1, (NOTE,)
     )
 
 
 def _widest(flat: Callable[..., Any], arrays: Arrays) -> tuple[Function, Arrays]:
-    """The function on float64 arguments if it takes them, or else on its own."""
+    """The function on float64 arguments if it takes them, and compiled if it can be traced."""
 
-    def in_float64(arrays: Arrays) -> Arrays:
-        with jax.enable_x64(True):
-            return list(map(np.asarray, flat(*map(jnp.asarray, arrays))))
+    def run(function: Callable[..., Any], arrays: Arrays) -> Arrays:
+        with jax.enable_x64(any(array.dtype == "float64" for array in arrays)):
+            return list(map(np.asarray, function(*map(jnp.asarray, arrays))))
 
-    wide = [np.array(array, np.float64) for array in arrays]
-    try:
-        in_float64(wide)
-    except (TypeError, ValueError, jax.errors.JaxRuntimeError):
-        return lambda arrays: list(map(np.asarray, flat(*map(jnp.asarray, arrays)))), arrays
-    return in_float64, wide
+    wide, compiled = [np.array(array, np.float64) for array in arrays], jax.jit(flat)
+    for function, given in (compiled, wide), (flat, wide), (compiled, arrays):
+        with suppress(TypeError, ValueError, jax.errors.JaxRuntimeError):
+            run(function, given)
+            return partial(run, function), given
+    return partial(run, flat), arrays

@@ -60,6 +60,8 @@ def _transformed(
     arrays = tuple(map(jnp.asarray, problem.arrays))
 
     def both(transform: Callable[[Any], Any], args: Any = arrays) -> Subject:
+        if subject.by_differences:
+            return Subject(transform(tested), args, by_differences=True)
         return Subject(transform(reference), args, candidate=transform(tested))
 
     if "jit" in under:
@@ -75,7 +77,7 @@ def _transformed(
             names = ", ".join(problem.names[leaf] for leaf in mapped)
             yield f"under vmap over {names}", both(partial(jax.vmap, in_axes=axes), args)
     if "second_order" in under:
-        weights = next(random_cotangents(jax.eval_shape(reference, *arrays), 1, seed))
+        weights = next(random_cotangents(jax.eval_shape(tested, *arrays), 1, seed))
 
         def gradient_of(function: Callable[..., Any]) -> Callable[..., Any]:
             def gradient(*arrays: Any) -> Any:

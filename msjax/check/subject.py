@@ -21,7 +21,7 @@ from msjax.errors import ArgumentError
 
 
 class Subject(NamedTuple):
-    """The fields are the arguments of `check_gradient`."""
+    """The fields are the arguments of `check_gradient`, and whether to skip autodiff's oracle."""
 
     reference: Callable[..., Any]
     args: Sequence[Any]
@@ -29,6 +29,7 @@ class Subject(NamedTuple):
     forward: Callable[..., Any] | None = None
     candidate: Callable[..., Any] | None = None
     recorded: tuple[Any, Sequence[Any]] | None = None
+    by_differences: bool = False
 
     def check(self, seed: int, count: int) -> Report:
         name = getattr(getattr(self.reference, "func", self.reference), "__name__", "function")
@@ -37,10 +38,7 @@ class Subject(NamedTuple):
             problem = self._problem()
             if self.backward or self.candidate or self.recorded:
                 return self._judge(name, problem, Oracle(problem, self.reference), seed, count)
-            try:
-                oracle = Oracle(problem, without_rules(self.reference, problem))
-            except (ValueError, TypeError, NotImplementedError):  # a callback, or a `while`
-                oracle = None
+            oracle = None if self.by_differences else self._oracle_without_rules(problem)
             report = self._judge(name, problem, oracle, seed, count) if oracle else None
             if report is None or any(f.verdict is Verdict.INCONCLUSIVE for f in report.findings):
                 return judge_by_differences(name, problem, partial(self.gradients, problem), seed)
@@ -71,6 +69,12 @@ class Subject(NamedTuple):
         if not isinstance(result, tuple | list) or len(result) < 2:
             raise ArgumentError("forward must return a pair: (output, residuals)")
         return result[1:]
+
+    def _oracle_without_rules(self, problem: Problem) -> Oracle | None:
+        try:
+            return Oracle(problem, without_rules(self.reference, problem))
+        except (ValueError, TypeError, NotImplementedError):  # a callback, or a `while`
+            return None
 
     def _problem(self) -> Problem:
         """Float64 arguments count as float32 if the code under test is JAX without x64."""

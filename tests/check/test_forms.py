@@ -20,7 +20,9 @@ def with_rule(forward, slope):
 
 
 def by_callback(x):
-    return jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+    return jax.pure_callback(
+        np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x, vmap_method="sequential"
+    )
 
 
 def by_loop(x):
@@ -70,6 +72,24 @@ def test_each_form_passes_the_right_rule_and_fails_a_wrong_one(form):
     assert FORMS[form](jnp.cos).verdict == "pass"
     assert FORMS[form](lambda x: 1.001 * jnp.cos(x)).verdict == "fail"
     assert (jnp.ones(1).dtype, jax.config.jax_default_device) == ("float32", None)
+
+
+@pytest.mark.parametrize("forward", [by_callback, by_loop])
+def test_finite_differences_go_with_every_variant(forward):
+    options = {"under": ["jit", "vmap", "second_order"], "edges": True}
+    assert_gradient(with_rule(forward, jnp.cos), (X[0],), **options)
+    first_order_only = with_rule(forward, lambda x: lax.stop_gradient(jnp.cos(x)))
+    assert "second order: FAIL" in str(check_gradient(first_order_only, (X[0],), **options))
+
+
+def test_finite_differences_trace_the_forward_a_few_times_only():
+    calls = []
+    assert_gradient(with_rule(lambda x: calls.append(1) or by_loop(x), jnp.cos), (X,))
+    assert len(calls) < 10
+
+
+def test_finite_differences_take_a_forward_that_cannot_be_traced():
+    assert_gradient(with_rule(lambda x: jnp.asarray(np.sin(np.asarray(x))), jnp.cos), (X[0],))
 
 
 def test_a_float64_numpy_kernel_is_held_to_float64():
