@@ -61,9 +61,11 @@ class Imported(nnx.Module):
         self.program, self.deterministic = program, True
         self.learns_statistics = any(step.op.kwargs.get("batch_statistics") for step in steps)
         specs = [graph.spec(tensor) for tensor in program.roles.data]
-        self.axes = find_batch_axes(
-            jax.jit(program.predict), initial, specs, [batch_axis] * len(specs)
-        )
+        with jax.core.eval_context():  # it needs real numbers, also under `nnx.eval_shape`
+            axes = find_batch_axes(
+                jax.jit(program.predict), initial, specs, [batch_axis] * len(specs)
+            )
+        self.axes = axes
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """For `nnx.view`."""

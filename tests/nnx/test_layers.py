@@ -59,6 +59,14 @@ def test_layers_export_for_any_batch_size(rng):
     assert_close(jax.export.export(run)(spec).call(x), run(x), 1e-4)
 
 
+@pytest.mark.parametrize("name", ["mlp_dropout", "text_lstm"])
+def test_a_file_loads_as_an_abstract_module(name):
+    graph, abstract = nnx.split(nnx.eval_shape(lambda: layers.load(model_path(name))))
+    real, x = layers.load(model_path(name)), golden_batches(name)[0][0][:3]
+    assert jax.tree.structure(abstract) == jax.tree.structure(nnx.state(real))
+    assert_close(nnx.merge(graph, nnx.state(real))(x), real(x))
+
+
 def test_batch_norm_has_the_dtype_of_flax():
     x, options = jnp.ones((2, 3), "bfloat16"), {"param_dtype": "bfloat16", "rngs": nnx.Rngs(0)}
     assert layers.BatchNorm(3, **options)(x).dtype == nnx.BatchNorm(3, **options)(x).dtype
