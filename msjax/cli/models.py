@@ -78,7 +78,7 @@ def train(
     if validation and len(data) > len(loaded.inputs):
         raise ArgumentError("there are more files than inputs; give --validation once per file")
     samples = _read(data, loaded.inputs, "train", scale, pad)
-    held_out = _read(validation, loaded.inputs, "test", scale, pad) if validation else None
+    held_out = _read(validation, loaded.inputs, "val", scale, pad) if validation else None
     callbacks: list[Any] = [Checkpoint(output), *([] if decay is None else [StepDecay(decay)])]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a scheduler stops a job
     try:

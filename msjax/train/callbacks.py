@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from msjax.errors import ArgumentError, MsjaxError
+from msjax.errors import ArgumentError, DataError, MsjaxError
 from msjax.graph import Graph
 from msjax.schema.file import read, require_writable
 
@@ -57,10 +57,14 @@ def _sign(monitor: str, mode: Mode) -> int:
     return 1 if mode == "min" else -1
 
 
-def _score(logs: Logs, monitor: str, mode: Mode) -> float:
-    """The monitored value, signed so that lower is better."""
+def _score(logs: Logs, monitor: str, mode: Mode, best: float = 0) -> float:
+    """The monitored value, signed so that lower is better. The first one must be finite."""
     if monitor not in logs:
         raise ArgumentError(f"cannot monitor {monitor!r}: the history has {', '.join(logs)}")
+    if best == math.inf and not math.isfinite(logs[monitor]):
+        raise DataError(
+            f"cannot monitor {monitor!r}, which is {logs[monitor]}: look for NaN in its data"
+        )
     return _sign(monitor, mode) * logs[monitor]
 
 
@@ -125,7 +129,7 @@ class Checkpoint:
         return _score(logs, self.monitor, self.mode) if known else math.inf
 
     def __call__(self, model: "Model", logs: Logs) -> None:
-        score = _score(logs, self.monitor, self.mode) if self.monitor else math.inf
+        score = _score(logs, self.monitor, self.mode, self._best) if self.monitor else math.inf
         if not self.monitor or score < self._best:
             model.save(self.path)
             self._best, self._is_inherited = score, False
@@ -156,7 +160,7 @@ class EarlyStopping:
         self._best, self._waited, self._variables = math.inf, 0, {}
 
     def __call__(self, model: "Model", logs: Logs) -> bool:
-        if (score := _score(logs, self.monitor, self.mode)) < self._best:
+        if (score := _score(logs, self.monitor, self.mode, self._best)) < self._best:
             self._best, self._waited = score, 0
             self._variables = dict(model.variables) if self.restore else {}
             return False

@@ -15,7 +15,8 @@ from msjax.errors import DataError, FormatError, located
 from msjax.schema import TensorSpec
 
 _IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_SPLITS = {"train": ("train",), "test": ("t10k", "test")}
+# What each split may be called, in order of preference.
+_SPLITS = {"train": ("train",), "test": ("t10k", "test", "val"), "val": ("val", "t10k", "test")}
 _TARGET_NAMES = ("y", "label", "labels", "target", "targets")
 
 
@@ -24,8 +25,8 @@ def read_arrays(
 ) -> list[np.ndarray]:
     """The arrays in `paths`, in the order of `specs`, which also say what a `.bin` file holds.
 
-    A path may also be a folder of MNIST-format files, of which the `split` ("train" or "test")
-    is read, or the prefix of Lite's `PREFIX1.bin`, `PREFIX2.bin` and so on.
+    A path may also be a folder of MNIST-format files, of which the `split` ("train", "test" or
+    "val") is read, or the prefix of Lite's `PREFIX1.bin`, `PREFIX2.bin` and so on.
     """
     arrays: list[np.ndarray] = []
     for path in (file for given in paths for file in _files(Path(given), split)):
@@ -65,13 +66,14 @@ def _files(path: Path, split: str) -> list[Path]:
 
 
 def _mnist_file(folder: Path, split: str, kind: str) -> Path:
-    patterns = (f"*{prefix}-{kind}[-.]idx*" for prefix in _SPLITS[split])
+    prefixes = [prefix for prefix in _SPLITS[split] if prefix != "val"]  # MNIST has no such part
+    patterns = (f"*{prefix}-{kind}[-.]idx*" for prefix in prefixes)
     found = sorted(f for p in patterns for f in folder.glob(p) if f.is_file() and f.name[0] != ".")
     # A file and its own archive are the same data.
     if len({file.name.removesuffix(".gz").replace(".", "-") for file in found}) != 1:
         names = ", ".join(file.name for file in found) or "none"
         raise DataError(
-            f"{folder}: expected one file like {_SPLITS[split][0]}-{kind}-idx*-ubyte, found {names}"
+            f"{folder}: expected one file like {prefixes[0]}-{kind}-idx*-ubyte, found {names}"
         )
     return found[0]
 
@@ -109,7 +111,7 @@ def _ordered(keys: list[str], specs: Sequence[TensorSpec], split: str) -> list[s
     if named := [str(spec.name) for spec in itertools.takewhile(lambda s: s.name in keys, specs)]:
         return named + [key for key in keys if key not in named][: len(specs) - len(named)]
     lower = {key.lower(): key for key in keys}
-    for part in ("train",) if split == "train" else ("test", "val"):
+    for part in _SPLITS[split]:
         if {f"x_{part}", f"y_{part}"} <= set(lower):
             return [lower[f"x_{part}"], lower[f"y_{part}"]]
     if len(keys) > max(len(specs), 2):

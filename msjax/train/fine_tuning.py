@@ -1,5 +1,6 @@
 """Trains a file's forward part with a loss and an Optax optimizer, by `jax.grad`."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -65,6 +66,15 @@ class FineTuning:
 
     def init(self, state: State) -> Any:
         return self.optimizer.init({name: state.variables[name] for name in self._weights})
+
+    def warn_if_idle(self, before: State, after: State) -> None:
+        """An optimizer whose schedule has ended changes nothing, and only the weights show it."""
+        stepped = not np.array_equal(before.random, after.random)
+        if stepped and all(
+            np.array_equal(before.variables[name], after.variables[name]) for name in self._weights
+        ):
+            message = "no weight changed: if the optimizer's schedule has ended, make a new one"
+            warnings.warn(message, stacklevel=3)
 
     def trainer(
         self, batcher: Batcher, group: int, placement: Placement, current: Callable[[], State]

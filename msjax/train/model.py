@@ -286,8 +286,8 @@ class Model:
         """Train the forward part of any file, with `loss(predictions, targets)` and Optax.
 
         `data` has the model's data inputs and then the targets. `batch_size` is a multiple of
-        the file's, and the other options are as in `fit`. The optimizer's state lasts from call to
-        call, but `save` does not keep it.
+        the file's, and the other options are as in `fit`. The state of one optimizer object lasts
+        from call to call, but `save` does not keep it.
         """
         from msjax.train.fine_tuning import FineTuning, labelled_batcher
 
@@ -300,11 +300,11 @@ class Model:
                 f"batch_size must be a multiple of the file's {batcher.size}, got {batch_size}"
             )
         known = self._optimizer[0] is optimizer
-        self.state = self.state._replace(
+        self.state = before = self.state._replace(
             optimizer=self._optimizer[1] if known else tuning.init(self.state)
         )
         try:
-            return fitting.fit(
+            history = fitting.fit(
                 self,
                 tuning.trainer(batcher, group, self.placement, lambda: self.state),
                 data,
@@ -315,10 +315,10 @@ class Model:
                 progress=progress,
             )
         finally:
-            self._optimizer, self.state = (
-                (optimizer, self.state.optimizer),
-                self.state._replace(optimizer=None),
-            )
+            self._optimizer = optimizer, self.state.optimizer
+            self.state = self.state._replace(optimizer=None)
+        tuning.warn_if_idle(before, self.state)
+        return history
 
     def save(self, path: str | os.PathLike[str], *, inference: bool = False) -> None:
         """Write a file atomically: one that resumes exactly, or one for inference alone.

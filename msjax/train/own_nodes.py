@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from msjax.errors import ArgumentError
 from msjax.graph import Program, State
+from msjax.graph.roles import network_variables
 from msjax.train import evaluation
 from msjax.train.feed import Feed
 from msjax.train.fitting import Trainer
@@ -32,7 +34,10 @@ class OwnNodes:
     def trainer(
         self, schedule: Schedule | None, group: int, current: Callable[[], State]
     ) -> Trainer:
-        feed = self._feed.prepare()
+        feed, program = self._feed.prepare(), self._program
+        weights, statistics = network_variables(program.graph, program.roles)
+        if program.frozen and program.frozen.issuperset(weights + statistics):
+            raise ArgumentError("there is no weight left to train")
         if self._last is None or self._last[0] != (schedule, group):
             loop = Loop(partial(self._step, schedule), feed.batcher.size, group, self._placement)
             self._last = (schedule, group), loop

@@ -127,8 +127,10 @@ def test_every_format_gives_the_same_arrays(folder):
     np.savez("named.npz", **{"class": LABELS, "image": IMAGES})
     np.savez_compressed("labels_first.npz", y=LABELS, x=IMAGES)
     np.savez("keras.npz", x_test=IMAGES[:1], y_test=LABELS[:1], x_train=IMAGES, y_train=LABELS)
-    np.savez("sklearn.npz", X_val=IMAGES[:1], y_val=LABELS[:1], X_train=IMAGES, y_train=LABELS)
-    assert len(read_arrays(["sklearn.npz"], SPECS, "test")[0]) == 1
+    sizes = {"val": 1, "test": 2, "train": 20}
+    parts = {f"X_{n}": IMAGES[:k] for n, k in sizes.items()}
+    np.savez("sklearn.npz", **parts, **{f"y_{n}": LABELS[:k] for n, k in sizes.items()})
+    assert {n: len(read_arrays(["sklearn.npz"], SPECS, n)[0]) for n in sizes} == sizes
     np.save("images.npy", IMAGES)
     np.float32(IMAGES).tofile("input1.bin")
     np.int32(LABELS).tofile("input2.bin")

@@ -210,6 +210,27 @@ def test_monitoring_a_metric_of_ones_own(tmp_path, mode, best):
             make("f1")
 
 
+def test_a_monitor_that_starts_at_nan_is_an_error(tmp_path):
+    x, labels = samples(10)
+    for callback in Checkpoint(tmp_path / "best.ms", "val_loss"), EarlyStopping():
+        with pytest.raises(MsjaxError, match="'val_loss', which is nan"):
+            load().fit((x, labels), validation=(x * np.nan, labels), callbacks=[callback])
+
+
+def test_training_that_can_change_nothing_says_so():
+    model, data = load(), samples(20)
+    optimizer = optax.sgd(optax.piecewise_constant_schedule(0.1, {1: 0}))
+    tune = partial(
+        model.fine_tune, data, loss=ops.sparse_softmax_cross_entropy, optimizer=optimizer
+    )
+    tune()
+    with pytest.warns(UserWarning, match="no weight changed"):
+        tune()
+    model.freeze("*")
+    with pytest.raises(MsjaxError, match="no weight left"):
+        model.fit(data)
+
+
 def test_values_of_the_wrong_kind_are_named():
     model = load("lenet_momentum")
     for rate in "1e-3", optax.constant_schedule(1), [1, 2]:
