@@ -65,17 +65,18 @@ def _check_labels(scores: Array, labels: Array, *others: Any, **options: Any) ->
     require_integers("labels", labels, scores.shape[-1] - 1)
 
 
-def _one_hot(labels: Array, scores: Array) -> Array:
-    """Rows of NaN stand for labels out of range."""
+def _one_hot(labels: Array, scores: Array, dloss: Any = 1) -> Array:
+    """Rows of NaN stand for labels out of range, unless a `dloss` of 0 has masked them out."""
+    masked = jnp.expand_dims(dloss == 0, -1) if jnp.shape(dloss) == labels.shape else False
     labels, classes = labels.astype(jnp.int32)[..., None], scores.shape[-1]
     hot = (labels == jnp.arange(classes)).astype(scores.dtype)
-    return jnp.where((labels >= 0) & (labels < classes), hot, jnp.nan)
+    return jnp.where(masked | ((labels >= 0) & (labels < classes)), hot, jnp.nan)
 
 
 @kernel(check=lambda dloss, *arguments: _check_labels(*arguments))
 def sparse_softmax_cross_entropy_grad(dloss: Array, logits: Array, labels: Array) -> Array:
     """The gradient for `logits [..., C]` from `dloss [...]`."""
-    return softmax_cross_entropy_grad(dloss, logits, _one_hot(labels, logits))
+    return softmax_cross_entropy_grad(dloss, logits, _one_hot(labels, logits, dloss))
 
 
 @op(
@@ -99,10 +100,12 @@ def _unreduced(dloss: Array, shape: tuple[int, ...], reduction: str, count: Any)
     return jnp.broadcast_to(dloss / (count if reduction == "mean" else 1), shape)
 
 
-def _nll_terms(log_probabilities: Array, labels: Array, weights: Array | None) -> tuple[Array, ...]:
+def _nll_terms(
+    log_probabilities: Array, labels: Array, weights: Array | None, dloss: Any = 1
+) -> tuple[Array, ...]:
     """The scores, the one-hot labels, and those scaled by their classes' weights."""
     wide, weights = widen(log_probabilities, weights)
-    hot = _one_hot(labels, wide)
+    hot = _one_hot(labels, wide, dloss)
     if weights is not None:
         require_shape("weights", weights, wide.shape[-1:])
     return wide, hot, hot if weights is None else hot * weights
@@ -119,7 +122,7 @@ def nll_loss_grad(
     reduction: str = "mean",
 ) -> Array:
     """The gradient for `log_probabilities [..., C]`. A mean is over `total_weight`, if given."""
-    _, _, picked = _nll_terms(log_probabilities, labels, weights)
+    _, _, picked = _nll_terms(log_probabilities, labels, weights, dloss)
     total = picked.sum() if total_weight is None else total_weight
     shares = _unreduced(dloss.astype(picked.dtype), labels.shape, reduction, total)
     return (-picked * shares[..., None]).astype(float_dtype(log_probabilities))
@@ -129,7 +132,7 @@ def _nll_backward(
     dloss: Array, scores: Array, labels: Array, weights: Any, *, reduction: str
 ) -> tuple[Any, ...]:
     def for_weights() -> Array:
-        wide, hot, picked = _nll_terms(scores, labels, weights)
+        wide, hot, picked = _nll_terms(scores, labels, weights, dloss)
         if reduction == "mean":  # the weights are in the divisor too
             wide = wide + nll_loss(wide, labels, weights)
         shares = _unreduced(dloss, labels.shape, reduction, picked.sum())

@@ -194,3 +194,17 @@ def test_highest_precision_reaches_every_product():
         assert (step((x, w), x)[0] == 1.000244140625).all()
         text = jax.export.export(step, platforms=["cuda"])((x, w), x).mlir_module()
     assert (text.count("precision HIGHEST"), text.count("precision DEFAULT")) == (6, 0)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [ops.sparse_softmax_cross_entropy, lambda z, labels: ops.nll_loss(z, labels, reduction="none")],
+)
+def test_a_masked_label_out_of_range_has_no_gradient(loss):
+    @jax.jit
+    def gradient(labels, real):
+        return jax.grad(lambda z: jnp.where(real, loss(z, labels), 0).sum())(jnp.eye(2, 3))
+
+    first = np.array([True, False])
+    assert_close(gradient(np.array([0, -100]), first), gradient(np.array([0, 1]), first), 0)
+    assert np.isnan(gradient(np.array([0, -100]), ~first)[1]).all()
