@@ -14,6 +14,12 @@ from msjax.errors import ArgumentError
 
 __all__ = ["Finding", "Report", "Verdict", "assert_gradient", "check_gradient"]
 
+_NOT_TRACEABLE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerIntegerConversionError,
+)
+
 
 def check_gradient(
     reference: Callable[..., Any],
@@ -35,7 +41,7 @@ def check_gradient(
     in `reference` are checked against its own forward.
 
     Args:
-        reference: A function that JAX can trace. Arguments and outputs may be pytrees.
+        reference: A function that works under `jax.jit`. Arguments and outputs may be pytrees.
         args: Its arguments. Those that are not floating-point get no gradient.
         backward: Any callable `backward(cotangent, *args)` that returns a tuple with one
             gradient per argument. None stands for zeros.
@@ -65,6 +71,7 @@ def check_gradient(
             f"under takes {', '.join(stress.TRANSFORMATIONS)}; got {sorted(unknown)}"
         )
 
+    candidate = None if candidate is reference else candidate  # or it would be its own oracle
     subject = Subject(reference, args, backward, forward, candidate, recorded)
     try:
         return _check(
@@ -73,7 +80,17 @@ def check_gradient(
             partial(stress.variants, edges=edges, under=under, seed=seed),
             shrink,
         )
-    except jax.errors.TracerArrayConversionError as error:
+    except _NOT_TRACEABLE as error:
+        raise ArgumentError(
+            "the reference must work under jax.jit, so its shapes and its Python branches cannot "
+            "depend on the arguments' values; so must a kernel, but only with `under`"
+        ) from error
+    except TypeError as error:
+        # PyTorch has no error class for this, but names what it got.
+        if not isinstance(error, jax.errors.TracerArrayConversionError) and "Tracer" not in str(
+            error
+        ):
+            raise
         raise ArgumentError(
             "the reference and a candidate must be written in jax.numpy, not NumPy or PyTorch; "
             "so must a backward, but only with `under`"

@@ -30,6 +30,11 @@ class Oracle:
             self._backward = jax.make_jaxpr(self._pull)(problem.arrays, self.outputs)
         self._compiled: dict[tuple[int, bool, bool], Callable[..., Any]] = {}
 
+    @property
+    def rules(self) -> set[str]:
+        """The kinds of custom rule that this oracle takes on trust."""
+        return rewrite.rules_in(self._forward)
+
     def value(self, arrays: Arrays) -> Arrays:
         """The outputs, in float64."""
         return self._run(self._forward, arrays, wide=True)

@@ -104,6 +104,10 @@ class Report:
     def __bool__(self) -> bool:
         return self.ok
 
+    def with_note(self, note: str) -> "Report":
+        """This report with one more note."""
+        return dataclasses.replace(self, notes=(*self.notes, note))
+
     def to_dict(self) -> dict[str, Any]:
         """The report, as JSON can hold it."""
         return {

@@ -11,7 +11,7 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 
 from msjax.check.jitter import Jitter
 from msjax.check.problem import Problem
@@ -44,6 +44,16 @@ def without_rules(function: Callable[..., Any], problem: Problem) -> Callable[..
         return jax.tree.unflatten(jax.tree.structure(shapes), evaluate(traced, floats, wide=False))
 
     return plain
+
+
+def rules_in(traced: Any) -> set[str]:
+    """Which of "custom_jvp" and "custom_vjp" a jaxpr has, at any depth."""
+    found = set()
+    for equation in (traced.jaxpr if isinstance(traced, ClosedJaxpr) else traced).eqns:
+        if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+            found.add(equation.primitive.name.removesuffix("_call"))
+        found.update(*map(rules_in, jaxprs_in_params(equation.params)))
+    return found
 
 
 def evaluate(

@@ -15,7 +15,7 @@ from msjax.check.judge import judge
 from msjax.check.oracle import Oracle
 from msjax.check.problem import Arrays, MalformedGradients, Problem, is_float, to_numpy
 from msjax.check.report import Report, Verdict
-from msjax.check.rewrite import without_rules
+from msjax.check.rewrite import rules_in, without_rules
 from msjax.check.tolerance import magnitude
 from msjax.errors import ArgumentError
 
@@ -36,13 +36,38 @@ class Subject(NamedTuple):
         # A GPU's default precision, TF32, would look like a mistake.
         with jax.default_matmul_precision("highest"):
             problem = self._problem()
-            if self.backward or self.candidate or self.recorded:
-                return self._judge(name, problem, Oracle(problem, self.reference), seed, count)
-            oracle = None if self.by_differences else self._oracle_without_rules(problem)
-            report = self._judge(name, problem, oracle, seed, count) if oracle else None
-            if report is None or any(f.verdict is Verdict.INCONCLUSIVE for f in report.findings):
-                return judge_by_differences(name, problem, partial(self.gradients, problem), seed)
+            is_given = self.backward or self.candidate or self.recorded
+            check = self._against_reference if is_given else self._against_itself
+            report = check(name, problem, seed, count)
+            if report.ok and not (self.backward or self.recorded) and self._rule_drifts(problem):
+                note = "the output changes under differentiation: look at what the rule returns"
+                return dataclasses.replace(report.with_note(note), verdict=Verdict.FAIL)
             return report
+
+    def _against_reference(self, name: str, problem: Problem, seed: int, count: int) -> Report:
+        oracle = Oracle(problem, self.reference)
+        report = self._judge(name, problem, oracle, seed, count)
+        if "custom_vjp" not in oracle.rules:
+            return report
+        return report.with_note(
+            "a custom_vjp in the reference was taken as true; to check that, give no other gradient"
+        )
+
+    def _against_itself(self, name: str, problem: Problem, seed: int, count: int) -> Report:
+        oracle = None if self.by_differences else self._oracle_without_rules(problem)
+        report = self._judge(name, problem, oracle, seed, count) if oracle else None
+        if report is None or any(f.verdict is Verdict.INCONCLUSIVE for f in report.findings):
+            return judge_by_differences(name, problem, partial(self.gradients, problem), seed)
+        if rules_in(jax.make_jaxpr(problem.flat(self.reference))(*problem.arrays)):
+            return report
+        return report.with_note("there is no custom rule, so autodiff was compared with itself")
+
+    def _rule_drifts(self, problem: Problem) -> bool:
+        """Whether a rule's own copy of the forward is another function, and not just rounding."""
+        function = problem.flat(self.candidate or self.reference)
+        arrays = list(map(jnp.asarray, problem.arrays))
+        pairs = zip(jax.vjp(function, *arrays)[0], function(*arrays), strict=True)
+        return any(_differs(np.asarray(a), np.asarray(b), 1e-2) for a, b in pairs)
 
     def gradients(self, problem: Problem, cotangents: Arrays) -> Sequence[np.ndarray | None]:
         if self.recorded:
@@ -98,7 +123,7 @@ class Subject(NamedTuple):
             cotangents = [[leaf for leaf in leaves if is_float(leaf)]]
             if [c.shape for c in cotangents[0]] != (shapes := [o.shape for o in oracle.outputs]):
                 raise ArgumentError(
-                    f"the recorded cotangent must have the outputs' shapes, {shapes}"
+                    f"the recorded cotangent must be floats in the outputs' shapes, {shapes}"
                 )
         else:
             cotangents = list(random_cotangents(oracle.outputs, count, seed))
@@ -107,7 +132,7 @@ class Subject(NamedTuple):
             return report
         note = "the forward results differ from the reference's"
         note += ", although the gradients agree" if report.ok else " too, so look there first"
-        return dataclasses.replace(report, notes=(*report.notes, note))
+        return report.with_note(note)
 
     def _forward_differs(self, problem: Problem, oracle: Oracle) -> bool:
         forward = self.forward
@@ -120,8 +145,8 @@ class Subject(NamedTuple):
         return any(map(_differs, floats, oracle.value(problem.arrays)))
 
 
-def _differs(got: np.ndarray, want: np.ndarray) -> bool:
-    share = max(64 * float(jnp.finfo(got.dtype).eps), 1e-4)
+def _differs(got: np.ndarray, want: np.ndarray, share: float = 1e-4) -> bool:
+    share = max(64 * float(jnp.finfo(got.dtype).eps), share)
     with np.errstate(invalid="ignore"):
         return got.shape != want.shape or bool(
             magnitude(got - want).max(initial=0) > share * magnitude(want).max(initial=0)

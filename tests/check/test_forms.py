@@ -294,8 +294,29 @@ def test_a_layer_with_saturated_units_passes(dtype, gain):
         assert_gradient(lambda x, w: jnp.tanh(x @ w), (x, gain * w), backward=backward)
 
 
+def test_a_rule_is_not_its_own_oracle():
+    wrong = with_rule(jnp.sin, jnp.sin)
+    assert check_gradient(wrong, (X,), candidate=wrong).verdict == "fail"
+    same = check_gradient(wrong, (X,), backward=lambda dy, x: (dy * np.sin(x),))
+    assert "taken as true" in str(same)
+
+
+def test_a_rule_that_changes_the_output_fails():
+    drifted = jax.custom_vjp(lambda x: jnp.sin(x))
+    drifted.defvjp(lambda x: (jnp.cos(x), x), lambda x, dy: (dy * jnp.cos(x),))
+    for report in check_gradient(drifted, (X,)), check_gradient(jnp.sin, (X,), candidate=drifted):
+        assert (report.verdict, "changes under differentiation" in str(report)) == ("fail", True)
+
+
+def test_a_torch_reference_is_named(torch):
+    with pytest.raises(MsjaxError, match="not NumPy or PyTorch"):
+        check_gradient(torch.sin, (X,), backward=lambda dy, x: (dy * np.cos(x),))
+
+
 def test_notes_on_a_passing_gradient():
-    assert check_gradient(jnp.sin, (X,), candidate=jnp.sin).notes == ()
+    assert check_gradient(jnp.sin, (X,), candidate=with_rule(jnp.sin, jnp.cos)).notes == ()
+    assert check_gradient(nested(with_rule(jnp.sin, jnp.cos)), (X,)).notes == ()
+    assert "no custom rule" in str(check_gradient(jnp.sin, (X,)))
     shifted = check_gradient(jnp.sin, (X,), candidate=lambda x: jnp.sin(x) + 1)
     assert "forward results differ" in str(shifted)
     assert "those of bfloat16" in str(check_gradient(jnp.multiply, (X, jnp.bfloat16(X))))
@@ -305,6 +326,8 @@ def test_notes_on_a_passing_gradient():
     ("reference", "options", "message"),
     [
         (np.sin, {}, "written in jax.numpy"),
+        (lambda x: x[x > 0], {}, "must work under jax.jit"),
+        (lambda x: x if x.sum() > 0 else -x, {}, "must work under jax.jit"),
         (jnp.sin, {"under": ["jit"]}, "only with `under`"),
         (jnp.sin, {"forward": np.sin}, "must return a pair"),
     ],
