@@ -73,18 +73,17 @@ def evaluate(
 
     for equation in jaxpr.eqns:
         primitive, params = equation.primitive, equation.params
-        operands = map(read, equation.invars)
-        if jitter:
-            operands = map(partial(jitter, equation), operands)
+        operands = list(map(read, equation.invars))
+        operands = jitter(equation, operands) if jitter else operands
         if primitive.name in _CALLS:
             called = params.get("call_jaxpr") or params["jaxpr"]
-            results = evaluate(called, [*operands], wide=wide, jitter=jitter)
+            results = evaluate(called, operands, wide=wide, jitter=jitter)
         elif jitter and primitive.name == "scan":  # a rewritten body could not hold its tracers
             body = partial(evaluate, params["jaxpr"], wide=wide, jitter=jitter)
-            results = _scan(equation, [*operands], body)
+            results = _scan(equation, operands, body)
         else:
             if primitive.name in _OPAQUE:
-                operands = map(jnp.astype, operands, (v.aval.dtype for v in equation.invars))
+                operands = [*map(jnp.astype, operands, (v.aval.dtype for v in equation.invars))]
             else:
                 params = {name: _rewritten(name, value, wide) for name, value in params.items()}
             results = primitive.bind(*operands, **params)

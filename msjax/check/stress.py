@@ -31,8 +31,9 @@ def variants(
 
 def _edge_inputs(arrays: Arrays, rng: np.random.Generator) -> Iterator[tuple[str, Arrays]]:
     def each(change: Callable[[Any], Any], only_first: bool = False) -> Arrays:
-        changed = [np.asarray(change(np.float64(array)), array.dtype) for array in arrays]
-        return changed[:1] + arrays[1:] if only_first else changed
+        chosen = arrays[:1] if only_first else arrays
+        changed = [np.asarray(change(np.float64(array)), array.dtype) for array in chosen]
+        return changed + arrays[len(chosen) :]
 
     def tied(array: Any) -> Any:
         unit = 2.0 ** np.round(np.log2(typical(magnitude(np.asarray(array))) or 1))
@@ -41,8 +42,14 @@ def _edge_inputs(arrays: Arrays, rng: np.random.Generator) -> Iterator[tuple[str
     def sprinkled(value: float, share: float, array: Any) -> Any:
         return np.where(rng.random(np.shape(array)) < share, value, array)
 
+    def with_zero_row(array: Any) -> Any:
+        flat = np.arange(array.size).reshape(array.shape)
+        return np.where(flat < np.shape(array)[-1], 0, array)
+
     yield "ties", each(tied)
     yield "zeros", each(partial(sprinkled, 0, 0.5))
+    if arrays[0].ndim > 1:  # as of a padding token, where a norm is zero
+        yield "a row of zeros", each(with_zero_row, only_first=True)
     # An offset or an infinity belongs in the data, which is usually first, and not in a weight.
     offset = min(1e4, float(jnp.finfo(arrays[0].dtype).eps) ** -0.5)
     yield "a large offset", each(lambda array: array + offset, only_first=True)
@@ -143,6 +150,7 @@ def smallest_failure(subject: Subject, check: Callable[[Subject], Report]) -> st
             stuck.add(max(sizes))
     problem = Problem(subject.reference, subject.args)
     shapes = (
-        f"{name}{list(a.shape)}" for name, a in zip(problem.names, problem.arrays, strict=True)
+        f"{name}[{', '.join(f':{size}' for size in array.shape)}]"
+        for name, array in zip(problem.names, problem.arrays, strict=True)
     )
     return f"the smallest leading parts of the arguments that still fail: {', '.join(shapes)}"

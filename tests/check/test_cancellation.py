@@ -37,8 +37,9 @@ def test_a_bias_before_batch_norm_has_a_gradient_of_rounding_noise(rng, referenc
 @pytest.mark.parametrize(("factor", "ok"), [(1, True), (1.002, False)])
 def test_peaked_attention_with_the_backward_of_flash_attention(rng, factor, ok):
     def backward(do, q, k, v):
-        p = np.exp(q @ k.T - (q @ k.T).max(-1, keepdims=True))
-        p /= p.sum(-1, keepdims=True)
+        p = np.exp(
+            q @ k.T - np.logaddexp.reduce(np.float64(q @ k.T), -1, keepdims=True).astype("f")
+        )
         ds = p * (do @ v.T - (do * (p @ v)).sum(-1, keepdims=True))
         return factor * ds @ k, ds.T @ q, p.T @ do
 
@@ -72,6 +73,16 @@ def test_a_gradient_past_the_range_of_the_dtype_is_not_the_kernels_fault():
     x = np.full(6, 1e10, "float32")
     report = check_gradient(jnp.cumprod, (x,), backward=lambda dy, x: (np.nan * x,))
     assert report.verdict == "reference not finite"
+
+
+def test_a_row_of_zeros_finds_a_forgotten_epsilon(rng):
+    report = check_gradient(
+        lambda x: jnp.sqrt((x * x).sum(-1, keepdims=True) + 1e-12),
+        (normal(rng, 8, 64),),
+        backward=lambda dy, x: (dy * x / jnp.linalg.norm(x, axis=-1, keepdims=True),),
+        edges=True,
+    )
+    assert "with a row of zeros: FAIL" in str(report)
 
 
 def test_an_error_on_an_edge_input_names_the_edge(rng):

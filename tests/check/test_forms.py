@@ -239,7 +239,7 @@ def test_shrinking_keeps_what_shows_the_bug():
     def backward(dy, x):
         return (np.where(np.arange(len(x))[:, None] < 2, dy, 0),)
 
-    assert "still fail: x[3, 3]" in str(
+    assert "still fail: x[:3, :3]" in str(
         check_gradient(lambda x: x, (X,), backward=backward, shrink=True)
     )
 
