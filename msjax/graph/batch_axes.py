@@ -7,7 +7,9 @@ sample along it changes nothing in the other samples' predictions, and that can 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
 from msjax.errors import DataError
 from msjax.schema import TensorSpec
@@ -74,6 +76,12 @@ def find_batch_axes(
         if all(allowed):
             return BatchAxes(size, tuple(axes), tuple(options[0] for options in allowed))
     return None
+
+
+def joined(batches: Array, axis: Axis) -> Array:
+    """Batches that are stacked along a first axis, as one batch."""
+    stacked = jnp.moveaxis(batches, 0, axis.position)
+    return lax.collapse(stacked, axis.position, axis.position + 2)
 
 
 def _candidates(shape: Shape, size: int) -> list[Axis]:

@@ -12,7 +12,7 @@ from jax import Array
 from msjax import schema
 from msjax.errors import DataError
 from msjax.graph import Graph, Program, export
-from msjax.graph.batch_axes import Axis, find_batch_axes
+from msjax.graph.batch_axes import Axis, find_batch_axes, joined
 from msjax.graph.roles import network_variables
 from msjax.graph.steps import needed_for
 from msjax.schema.file import Source
@@ -120,15 +120,14 @@ class Imported(nnx.Module):
             rows = jnp.arange(groups * size).reshape(groups, size) % x.shape[axis.position]
             return jnp.moveaxis(x.take(rows, axis.position), axis.position, 0)
 
-        def joined(y: Array, axis: Axis) -> Array:
-            rows = jax.lax.collapse(jnp.moveaxis(y, axis.position + 1, 1), 0, 2)
-            rows = jax.lax.dynamic_slice_in_dim(rows, 0, samples * axis.rows)
-            return jnp.moveaxis(rows, 0, axis.position)
+        def real(y: Array, axis: Axis) -> Array:
+            rows = samples * axis.rows
+            return jax.lax.dynamic_slice_in_dim(joined(y, axis), 0, rows, axis.position)
 
         keys = None if key is None else jax.random.split(key, groups)
         run = jax.vmap(self.program.forward, (None, 0, 0))
         outputs, statistics = run(variables, list(map(grouped, data, found.data)), keys)
-        return list(map(joined, outputs, found.predictions)), {
+        return list(map(real, outputs, found.predictions)), {
             n: v.mean(0) for n, v in statistics.items()
         }
 

@@ -109,8 +109,11 @@ class LSTM(nnx.Module):
             **options,
         )
         expected = {name: array.shape for name, array in layer.to_torch().items()}
-        if expected != {name: array.shape for name, array in arrays.items()}:
-            raise ArgumentError(f"the state_dict must have exactly the shapes {expected}")
+        if expected != (got := {name: array.shape for name, array in arrays.items()}):
+            raise ArgumentError(
+                f"this is no torch.nn.LSTM's state_dict: one with that weight_ih_l0 has {expected}"
+                f", and this has {got}"
+            )
         for name, array in arrays.items():
             getattr(layer, name)[...] = array.astype(getattr(layer, name)[...].dtype)
         return layer

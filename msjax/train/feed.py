@@ -86,8 +86,7 @@ class Feed:
     def data_batcher(self) -> Batcher:
         return Batcher(self.data, self.required_axes.data, self.required_axes.size)
 
-    @cached_property
-    def class_batcher(self) -> Batcher:
+    def class_batcher(self, advice: str) -> Batcher:
         """For the data and then class labels, which the graph has no input for."""
         shape, axis = self.predictions[0].shape or (), self.required_axes.predictions[0]
         if axis.position == len(shape) - 1 or shape[-1] < 2:
@@ -95,7 +94,6 @@ class Feed:
                 f"predictions of shape {list(shape)} have no axis of classes, "
                 "and an inference file has no loss to score them by"
             )
-        advice = "; an inference file has no loss, so score other targets yourself from `predict`"
         labels = Input(TensorSpec(shape[:-1], "int32", name="labels"), shape[-1], advice=advice)
         return self.data_batcher.with_target(labels, axis)
 

@@ -16,7 +16,8 @@ from msjax.schema import TensorSpec
 
 _IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 # What each split may be called, in order of preference.
-_SPLITS = {"train": ("train",), "test": ("t10k", "test", "val"), "val": ("val", "t10k", "test")}
+_TEST, _VALIDATION = ("t10k", "test"), ("val", "valid", "validation", "dev")
+_SPLITS = {"train": ("train",), "test": _TEST + _VALIDATION, "val": _VALIDATION + _TEST}
 _TARGET_NAMES = ("y", "label", "labels", "target", "targets")
 
 
@@ -66,7 +67,7 @@ def _files(path: Path, split: str) -> list[Path]:
 
 
 def _mnist_file(folder: Path, split: str, kind: str) -> Path:
-    prefixes = [prefix for prefix in _SPLITS[split] if prefix != "val"]  # MNIST has no such part
+    prefixes = ("train",) if split == "train" else _TEST
     patterns = (f"*{prefix}-{kind}[-.]idx*" for prefix in prefixes)
     found = sorted(f for p in patterns for f in folder.glob(p) if f.is_file() and f.name[0] != ".")
     # A file and its own archive are the same data.
@@ -131,4 +132,7 @@ def _read_raw(path: Path, specs: Sequence[TensorSpec]) -> np.ndarray:
         raise DataError(
             f"{size:,} bytes are no whole number of {spec.dtype} samples {rest} for {spec.name!r}"
         )
-    return np.memmap(path, spec.dtype, "r").reshape(-1, *rest)
+    values = np.memmap(path, spec.dtype, "r").reshape(-1, *rest)
+    if np.isnan(values.max()):
+        raise DataError(f"read as the {spec.dtype} that {spec.name!r} takes, it holds NaN")
+    return values

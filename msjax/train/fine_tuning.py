@@ -12,7 +12,7 @@ from jax import Array
 
 from msjax.errors import ArgumentError, DataError
 from msjax.graph import Program, State
-from msjax.graph.batch_axes import Axis
+from msjax.graph.batch_axes import Axis, joined
 from msjax.graph.roles import network_variables
 from msjax.schema import TensorSpec
 from msjax.train import evaluation
@@ -37,12 +37,16 @@ def labelled_batcher(feed: Feed, data: Any) -> Batcher:
         )
     target, shape = np.asarray(first[-1]), feed.predictions[0].shape or ()
     is_whole = target.dtype.kind in "iu"
-    if is_whole and target.ndim == len(shape) - 1 and shape[-1] > 1:
-        return feed.class_batcher
+    sizes = enumerate(zip(target.shape, shape, strict=False))
+    fits = target.ndim == len(shape) - 1 and all(
+        a == b for i, (a, b) in sizes if i != axis.position
+    )
+    if is_whole and fits and shape[-1] > 1:
+        return feed.class_batcher("; pass targets that are no classes as floats")
     axis = axis if target.ndim > axis.position else Axis(0)
     rows = axis.rows * batcher.size
-    sizes = [rows if i == axis.position else n for i, n in enumerate(target.shape)]
-    spec = TensorSpec(sizes, "int32" if is_whole else "float32", name="targets")
+    batch = [rows if i == axis.position else n for i, n in enumerate(target.shape)]
+    spec = TensorSpec(batch, "int32" if is_whole else "float32", name="targets")
     return batcher.with_target(Input(spec), axis)
 
 
@@ -50,7 +54,7 @@ class FineTuning:
     """The file's batch size is often 1, so a step maps it over `group` batches at once."""
 
     def __init__(
-        self, program: Program, loss: Loss, optimizer: optax.GradientTransformation
+        self, program: Program, feed: Feed, loss: Loss, optimizer: optax.GradientTransformation
     ) -> None:
         if not callable(loss) or not hasattr(optimizer, "update"):
             raise ArgumentError(
@@ -59,6 +63,7 @@ class FineTuning:
             )
         self.program, self.loss = program, loss
         self.optimizer = optax.with_extra_args_support(optimizer)
+        self._axes = feed.required_axes.predictions
         weights, _ = network_variables(program.graph, program.roles)
         self._weights = [name for name in weights if name not in program.frozen]
         if not self._weights:
@@ -81,41 +86,36 @@ class FineTuning:
     ) -> Trainer:
         accuracy = Accuracy(batcher.axes[-1]) if batcher.inputs[-1].holds_indices else None
 
-        def measure(
-            variables: Any, batch: Sequence[Array], key: Array | None = None
-        ) -> tuple[dict[str, Array], Any]:
-            outputs, statistics = self.program.forward(variables, batch[:-1], key)
-            loss = jnp.mean(
-                self.loss(outputs[0] if len(outputs) == 1 else tuple(outputs), batch[-1])
-            )
+        def measure(outputs: Sequence[Array], targets: Array) -> dict[str, Array]:
+            loss = jnp.mean(self.loss(outputs[0] if len(outputs) == 1 else tuple(outputs), targets))
             return {"loss": loss} | (
-                {"accuracy": accuracy(outputs[0], batch[-1])} if accuracy else {}
-            ), statistics
+                {"accuracy": accuracy(outputs[0], targets)} if accuracy else {}
+            )
 
         def step(state: State, batches: Sequence[Array]) -> tuple[State, Array, Array]:
             def mean_loss(weights: dict[str, Array]) -> tuple[Array, Any]:
-                keys = jax.random.split(state.key(), group)
-                found = jax.vmap(measure, (None, 0, 0))(state.variables | weights, batches, keys)
-                return found[0]["loss"].mean(), found
+                outputs, statistics = jax.vmap(self.program.forward, (None, 0, 0))(
+                    state.variables | weights, batches[:-1], jax.random.split(state.key(), group)
+                )
+                outputs = list(map(joined, outputs, self._axes))
+                measures = measure(outputs, joined(batches[-1], batcher.axes[-1]))
+                return measures["loss"], (measures, statistics)
 
             weights = {name: state.variables[name] for name in self._weights}
-            (loss, (measures, statistics)), gradients = jax.value_and_grad(mean_loss, has_aux=True)(
-                weights
-            )
+            gradients, (measures, statistics) = jax.grad(mean_loss, has_aux=True)(weights)
             changes, optimizer = self.optimizer.update(
-                gradients, state.optimizer, weights, value=loss
+                gradients, state.optimizer, weights, value=measures["loss"]
             )
             statistics = {
                 n: v.mean(0) for n, v in statistics.items() if n not in self.program.frozen
             }
             state = state.advanced(statistics | optax.apply_updates(weights, changes))
-            return (
-                state._replace(optimizer=optimizer),
-                loss,
-                measures.get("accuracy", jnp.zeros((group, batcher.size))),
-            )
+            right = measures.get("accuracy", jnp.zeros(group * batcher.size))
+            return state._replace(optimizer=optimizer), measures["loss"], right
 
-        run = placement.jit(lambda variables, batch: measure(variables, batch)[0])
+        run = placement.jit(
+            lambda variables, batch: measure(self.program.predict(variables, batch[:-1]), batch[-1])
+        )
         return Trainer(
             Loop(step, batcher.size, group, placement),
             batcher,

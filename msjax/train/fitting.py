@@ -64,6 +64,8 @@ def fit(
         if hasattr(callback, "start"):
             # An iterator lasts for one evaluation, which is the epoch's.
             callback.start(model, dict if isinstance(validation, Iterator) else validate)
+    if trainer.rate_from:
+        model.rate_is_chosen = False
     total = None if batcher.is_stream(data) else len(batcher.samples(data)[0])
     console = Console(stderr=True)
     shown = console.is_terminal or console.is_jupyter if progress is None else progress
@@ -87,11 +89,13 @@ def fit(
         if shown:
             console.print(
                 f"epoch {model.epoch}",
-                *(f"{n} {v:.4f}" for n, v in logs.items()),
+                *(f"{n} {v:.4{'f' if abs(v) < 1e6 else 'e'}}" for n, v in logs.items()),
                 sep="  ",
                 soft_wrap=True,
             )
         results = [callback(model, logs) for callback in callbacks]
+        if trainer.rate_from and model.rate_is_chosen:
+            raise ArgumentError(f"a callback set the rate, which comes from {trainer.rate_from}")
         for name, value in logs.items():
             history.setdefault(name, []).append(value)
         if any(map(_is_true, results)):

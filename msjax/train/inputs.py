@@ -13,7 +13,7 @@ class Input(NamedTuple):
     """`classes` is set for a target that holds labels, as indices or as one-hot rows.
 
     `bounds` is set where the graph makes no sense of values outside them. `advice` goes with the
-    error for labels of a wrong form.
+    error for wrong labels.
     """
 
     spec: TensorSpec
@@ -70,6 +70,7 @@ class Input(NamedTuple):
             bad = labels.min() if labels.min() < 0 else labels.max()
             raise DataError(
                 f"input {name!r} has the label {bad}; the classes are 0 to {self.classes - 1}"
+                + self.advice
             )
         if not self.holds_indices:
             labels = labels.reshape(-1, 1) == np.arange(self.classes)

@@ -82,7 +82,7 @@ class Model:
         self.seed = saved_seed if seed is None else seed
         if not 0 <= self.seed < 2**31:
             raise ArgumentError(f"seed must lie in [0, 2**31), got {seed}")
-        self.placement, self._rate_is_chosen = Placement(mesh), False
+        self.placement, self.rate_is_chosen = Placement(mesh), False
         self._predict = self.placement.jit(program.predict)
         self._feed = Feed(program, self._predict, batch_axis)
         self._use(program)
@@ -154,7 +154,7 @@ class Model:
         if not 0 <= rate < math.inf:
             raise ArgumentError(f"the learning rate must be finite and at least 0, got {rate}")
         self.variables.update(self.program.with_learning_rate(self.state.variables, rate))
-        self._rate_is_chosen = True
+        self.rate_is_chosen = True
 
     @property
     def step(self) -> int:
@@ -215,12 +215,15 @@ class Model:
         feed, variables = self._feed, self.state.variables
         if self.program.roles.loss is not None:
             return self._own_nodes.evaluate(variables, data)
-        accuracy = Accuracy(feed.class_batcher.axes[-1])
+        batcher = feed.class_batcher(
+            "; an inference file has no loss, so score other targets yourself from `predict`"
+        )
+        accuracy = Accuracy(batcher.axes[-1])
 
         def measure(batch: Sequence[Any]) -> dict[str, Array]:
             return {"accuracy": accuracy(self._predict(variables, batch[:-1])[0], batch[-1])}
 
-        return evaluation.evaluate(measure, feed.class_batcher, data)
+        return evaluation.evaluate(measure, batcher, data)
 
     def fit(
         self,
@@ -252,8 +255,7 @@ class Model:
             raise ArgumentError(f"virtual_batch must be at least 1, got {virtual_batch}")
         if schedule is not None:
             require_running(schedule, self.step)
-            self._rate_is_chosen = False
-        elif not self._rate_is_chosen and self.program.is_stalled(self.state.variables):
+        elif not self.rate_is_chosen and self.program.is_stalled(self.state.variables):
             raise ArgumentError(
                 f"the learning rate is {self.learning_rate:.2g}, as at the end of a schedule, so "
                 "nothing would be learnt; set `learning_rate` (--learning-rate)"
@@ -292,7 +294,7 @@ class Model:
         from msjax.train.fine_tuning import FineTuning, labelled_batcher
 
         data = list(data) if isinstance(data, Iterator) else data
-        tuning = FineTuning(self.program, loss, optimizer)
+        tuning = FineTuning(self.program, self._feed, loss, optimizer)
         batcher = labelled_batcher(self._feed, data)
         group, rest = divmod(batcher.size if batch_size is None else batch_size, batcher.size)
         if rest or group < 1:

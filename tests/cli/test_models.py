@@ -154,6 +154,7 @@ def test_every_format_gives_the_same_arrays(folder):
         ("cut.npz", b"PK\3\4 and no more", "truncated"),
         ("cut.npy", b"\x93NUMPY\1\0\xff", "EOF"),
         ("odd.bin", bytes(10), "no whole number"),
+        ("bytes.bin", IMAGES.tobytes(), "read as the float32"),
         ("table.csv", b"1,2,3\n", "expected a .npz"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

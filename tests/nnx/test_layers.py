@@ -127,7 +127,7 @@ def test_lstm_to_and_from_torch(torch, rng):
     layer, x = layers.LSTM.from_torch(module.state_dict()), normal(rng, 2, 6, 3)
     assert_close(layer(x), jax.tree.map(np.asarray, module(torch.tensor(x))))
     assert_close(layer.to_torch(), {n: t.numpy() for n, t in module.state_dict().items()}, 0)
-    with pytest.raises(MsjaxError, match="exactly the shapes"):
+    with pytest.raises(MsjaxError, match="this is no torch"):
         layers.LSTM.from_torch(dict(module.state_dict(), extra=x))
 
 

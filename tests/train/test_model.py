@@ -440,6 +440,36 @@ def test_one_logit_is_no_axis_of_classes():
     assert np.mean((model.predict(x)[:, 0] > 0) == data[1]) > 0.9
 
 
+@pytest.mark.parametrize(("name", "axis"), [("regression_pow", 0), ("lstm_raw_bidir", 1)])
+def test_a_loss_sees_the_whole_batch_of_fine_tuning(name, axis):
+    xs, targets = zip(*golden_batches(name), strict=True)
+    model, x, y = load(name), np.concatenate(xs, axis), np.concatenate(targets) ** 3
+
+    def rmse(p, t):
+        return jnp.sqrt(jnp.mean((p - t) ** 2))
+
+    want = rmse(model.predict(x), y)
+    history = model.fine_tune((x, y), loss=rmse, optimizer=optax.sgd(0.01), batch_size=len(y))
+    assert_close(history["loss"], [want])
+
+
+def test_fine_tuning_on_a_class_for_each_pixel():
+    model, (x, masks) = load("unet_resize"), golden_batches("unet_resize")[0]
+
+    def loss(predictions, classes):
+        return ops.sparse_softmax_cross_entropy(jnp.moveaxis(predictions, 1, -1), classes)
+
+    data = x, masks.argmax(-1)
+    first, second = model.fine_tune(data, 2, loss=loss, optimizer=optax.sgd(0.01))["loss"]
+    assert second < first
+
+
+def test_a_callback_cannot_set_a_rate_that_a_schedule_owns():
+    callbacks = [lambda model, logs: setattr(model, "learning_rate", 1e-5)]
+    with pytest.raises(MsjaxError, match="a callback set the rate"):
+        load().fit(samples(10), schedule=optax.constant_schedule(0.01), callbacks=callbacks)
+
+
 def test_step_decay_is_refused_where_optax_owns_the_rate():
     with pytest.raises(MsjaxError, match="Optax optimizer"):
         load().fine_tune(
