@@ -37,7 +37,10 @@ def explain(
         float(field[leaf][finding.index]) for field in (worst.got, worst.want, worst.bounds)
     )
     if abs(terms.sum() - want) > 2 * bound + 20 * (doubt + abs(terms.sum() - got)):
-        cause = "finite differences agree with the kernel, so autodiff of the reference is suspect"
+        cause = (
+            "finite differences side with the kernel against autodiff: the kernel ignores a "
+            "stop_gradient or a custom rule in the reference, or that is a mistake there"
+        )
         return dataclasses.replace(finding, verdict=Verdict.INCONCLUSIVE, cause=cause)
 
     evidence = _Evidence(worst, leaf)

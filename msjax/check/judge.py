@@ -62,9 +62,14 @@ def judge(
     if verdict.ok and not any(map(_is_visible, comparisons)):
         note = "the true gradient is zero up to rounding, which a broken kernel could return too"
         return report(Verdict.INCONCLUSIVE, findings, note)
+    notes = []
     if any(array.dtype.itemsize > precision.dtype.itemsize for array in problem.arrays):
-        return report(verdict, findings, f"the tolerances are those of {precision.dtype}")
-    return report(verdict, findings)
+        notes.append(f"the tolerances are those of {precision.dtype}")
+    if any(
+        f.verdict is Verdict.PASS and (f.error or 0) > 16 * precision.of_terms for f in findings
+    ):
+        notes.append("a large error passes where the gradient cancels, or amplifies rounding")
+    return report(verdict, findings, *notes)
 
 
 def _is_visible(comparison: Comparison) -> bool:

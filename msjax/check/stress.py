@@ -37,7 +37,8 @@ def _edge_inputs(arrays: Arrays, rng: np.random.Generator) -> Iterator[tuple[str
 
     def tied(array: Any) -> Any:
         unit = 2.0 ** np.round(np.log2(typical(magnitude(np.asarray(array))) or 1))
-        return np.copysign(np.ceil(abs(array) / unit), array) * unit
+        levels = np.minimum(np.ceil(abs(array) / unit), 2)  # so that the extremes tie too
+        return np.copysign(levels, array) * unit
 
     def sprinkled(value: float, share: float, array: Any) -> Any:
         return np.where(rng.random(np.shape(array)) < share, value, array)

@@ -13,8 +13,9 @@ from msjax import schema
 from msjax.errors import DataError
 from msjax.graph import Graph, Program, export
 from msjax.graph.batch_axes import Axis, find_batch_axes, joined
-from msjax.graph.roles import network_variables
+from msjax.graph.roles import input_bounds, network_variables
 from msjax.graph.steps import needed_for
+from msjax.graph.values import cast, require_within
 from msjax.schema.file import Source
 
 
@@ -77,10 +78,7 @@ class Imported(nnx.Module):
             raise DataError(
                 f"expected the inputs {[spec.name for spec in specs]}, got {len(inputs)}"
             )
-        data = [
-            jnp.asarray(x).astype(jax.dtypes.canonicalize_dtype(s.dtype))
-            for x, s in zip(inputs, specs, strict=True)
-        ]
+        data = list(map(self._converted, self.program.roles.data, inputs))
         variables = {name: variable[...] for name, variable in self.variables.items()}
         key = (
             None if self.deterministic else jax.random.key(0) if self.rngs is None else self.rngs()
@@ -92,6 +90,13 @@ class Imported(nnx.Module):
         for name, value in statistics.items():
             self.variables[name][...] = jax.lax.stop_gradient(value)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _converted(self, tensor: int, x: Any) -> Array:
+        spec = self.program.graph.spec(tensor)
+        if spec.dtype.kind != "f" and not isinstance(x, jax.core.Tracer):
+            x = cast(spec.name, np.asarray(x), spec.dtype)
+            require_within(spec.name, x, input_bounds(self.program.graph, tensor))
+        return jnp.asarray(x).astype(jax.dtypes.canonicalize_dtype(spec.dtype))
 
     def _mapped(
         self, variables: Any, data: list[Array], specs: Any, key: Array | None

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from msjax.errors import DataError
+from msjax.graph.values import cast, require_within
 from msjax.schema import TensorSpec
 
 
@@ -44,7 +45,7 @@ class Input(NamedTuple):
         if value.shape == self.shape and value.dtype == self.spec.dtype and not self.holds_indices:
             return self._bounded(value)
         if self.classes is None and self.spec.admits(value.shape):
-            return self._bounded(_cast(self.spec.name, np.asarray(value), self.spec.dtype))
+            return self._bounded(cast(self.spec.name, np.asarray(value), self.spec.dtype))
         if tuple(value.shape) not in self.forms():
             raise self.mismatch(tuple(value.shape), self.shape)
         return self.converted(np.asarray(value), 0)
@@ -53,7 +54,7 @@ class Input(NamedTuple):
         """A batch in one of its `forms`, after `leading` other axes, in the file's form."""
         name, shape = self.spec.name, (*array.shape[:leading], *self.shape)
         if self.classes is None or (array.shape == shape and not self.holds_indices):
-            return self._bounded(_cast(name, array, self.spec.dtype))
+            return self._bounded(cast(name, array, self.spec.dtype))
         if array.size > np.prod(shape):
             if not (np.isin(array, (0, 1)).all() and (array.sum(-1) == 1).all()):
                 raise DataError(
@@ -65,7 +66,7 @@ class Input(NamedTuple):
                 f"input {name!r} takes {self.classes} numbers for each sample, or a whole number "
                 "that is its class"
             )
-        labels = _cast(name, array, np.dtype("int32"))
+        labels = cast(name, array, np.dtype("int32"))
         if labels.size and not 0 <= labels.min() <= labels.max() < self.classes:
             bad = labels.min() if labels.min() < 0 else labels.max()
             raise DataError(
@@ -77,12 +78,7 @@ class Input(NamedTuple):
         return labels.reshape(shape).astype(self.spec.dtype, copy=False)
 
     def _bounded(self, array: Any) -> Any:
-        if self.bounds is not None:
-            (low, high), values = self.bounds, np.asarray(array)
-            if (outside := values[(values < low) | (values > high)]).size:
-                raise DataError(
-                    f"input {self.spec.name!r} takes values from {low} to {high}, got {outside[0]}"
-                )
+        require_within(self.spec.name, array, self.bounds)
         return array
 
     def mismatch(self, got: Sequence[int], want: Sequence[int], axis: int = 0) -> DataError:
@@ -123,22 +119,3 @@ def arrange(
         got = ", ".join([f"{len(positional)} by position"] * bool(positional) + [*map(repr, named)])
         raise DataError(f"expected the inputs {', '.join(map(repr, names))}; got {got or 'none'}")
     return [*positional, *(named[name] for name in names[len(positional) :])]
-
-
-def _cast(name: str | None, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    if array.dtype.kind in "cOSUmM":
-        raise DataError(f"input {name!r} takes real numbers, got {array.dtype}")
-    if array.dtype == np.uint8 and dtype.kind == "f" and array.ndim > 3 and (array > 1).any():
-        raise DataError(
-            f"input {name!r} takes floats, and these images are bytes: pass x / 255 for 0..1, "
-            "or x.astype('float32')"
-        )
-    if array.dtype == dtype or dtype.kind == "f":
-        return array.astype(dtype, copy=False)
-    with np.errstate(invalid="ignore"):
-        result = array.astype(dtype)
-    if (result != array).any():
-        raise DataError(
-            f"input {name!r} takes {dtype}, which cannot hold {array[result != array][0]}"
-        )
-    return result

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from msjax import assert_gradient, check_gradient
+from msjax import check_gradient
 from tests.helpers import normal
 
 
@@ -27,7 +27,8 @@ def in_a_scan(x, bias):
 @pytest.mark.parametrize(("reference", "rows"), [(biased_norm, 20_000), (in_a_scan, 64)])
 def test_a_bias_before_batch_norm_has_a_gradient_of_rounding_noise(rng, reference, rows):
     args = normal(rng, rows, 16), normal(rng, 16)
-    assert_gradient(reference, args, backward=biased_norm_grad)
+    report = check_gradient(reference, args, backward=biased_norm_grad)
+    assert (report.ok, "where the gradient cancels" in str(report)) == (True, True)
     report = check_gradient(
         reference, args, backward=lambda dy, *args: (biased_norm_grad(dy, *args)[0], dy.sum(0))
     )
@@ -83,6 +84,13 @@ def test_a_row_of_zeros_finds_a_forgotten_epsilon(rng):
         edges=True,
     )
     assert "with a row of zeros: FAIL" in str(report)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_ties_reach_the_maximum(seed):
+    x = normal(np.random.default_rng(seed), 100)
+    report = check_gradient(jnp.max, (x,), backward=lambda d, x: (d * (x == x.max()),), edges=True)
+    assert "with ties: FAIL" in str(report)
 
 
 def test_an_error_on_an_edge_input_names_the_edge(rng):

@@ -67,6 +67,13 @@ def test_a_file_loads_as_an_abstract_module(name):
     assert_close(nnx.merge(graph, nnx.state(real))(x), real(x))
 
 
+def test_a_loaded_module_refuses_ids_that_are_none():
+    module = layers.load(model_path("text_lstm"))
+    for value, message in (99, "from -30 to 29"), (1.7, "cannot hold"):
+        with pytest.raises(MsjaxError, match=message):
+            module(np.full((1, 7), value))
+
+
 def test_batch_norm_has_the_dtype_of_flax():
     x, options = jnp.ones((2, 3), "bfloat16"), {"param_dtype": "bfloat16", "rngs": nnx.Rngs(0)}
     assert layers.BatchNorm(3, **options)(x).dtype == nnx.BatchNorm(3, **options)(x).dtype
