@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from msjax.errors import ArgumentError, UnsupportedError
 from msjax.graph import precision
+from msjax.graph.freezing import with_frozen_statistics
 from msjax.graph.graph import Graph
 from msjax.graph.roles import find_roles, stored_activations
 from msjax.graph.steps import Step, differentiable, downstream, needed_for
@@ -45,12 +46,14 @@ class State(NamedTuple):
 class Program:
     """A file's pure functions. A batch is a sequence of arrays in the order of its inputs.
 
-    Training leaves the variables in `frozen` alone, and the optimizer state of those.
+    Training leaves the variables in `frozen` alone, and the optimizer state of those. A batch norm
+    whose statistics are frozen normalises by them.
     """
 
     def __init__(self, graph: Graph, frozen: Collection[str] = ()) -> None:
         self.graph, self.roles, self.frozen = graph, find_roles(graph), frozenset(frozen)
-        self._scaled = precision.with_loss_scaling(graph, self.roles)
+        self._training = with_frozen_statistics(graph, self.frozen)
+        self._scaled = precision.with_loss_scaling(self._training, self.roles)
         self._writers = [
             s for s in self.roles.writers if graph.names.get(s.writes[0]) not in frozen
         ]
@@ -145,7 +148,7 @@ class Program:
 
         Under `jax.grad` this uses the hand-written kernels, but none of the file's backward nodes.
         """
-        steps = differentiable(needed_for(self.graph.steps, self.roles.predictions))
+        steps = differentiable(needed_for(self._training.steps, self.roles.predictions))
         writers = [
             s for s in steps if s.writes and self.graph.names.get(s.writes[0]) not in self.frozen
         ]
@@ -258,7 +261,7 @@ class Program:
         values = self.graph.bind(variables, zip(self.graph.inputs, batch, strict=True))
 
         def run(scale: Array | None) -> Any:
-            graph, tensors = self._scaled or self.graph, [self.loss_tensor(), *wanted]
+            graph, tensors = self._scaled or self._training, [self.loss_tensor(), *wanted]
             return graph.run(
                 values | {precision.SCALE: scale}, tensors, writers=writers, training=True, key=key
             )

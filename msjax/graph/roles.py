@@ -15,6 +15,7 @@ _LOSSES = (
     "SmoothL1Loss",
 )
 _REARRANGEMENTS = ("Reshape", "Transpose", "Flatten", "ExpandDims", "Squeeze", "Unsqueeze", "Cast")
+_SELECTIONS = (*_REARRANGEMENTS, "StridedSlice", "SliceFusion", "Split", "Unstack")
 
 
 class Roles(NamedTuple):
@@ -92,10 +93,17 @@ def stored_activations(graph: Graph, loss: int) -> list[int]:
 
 
 def network_variables(graph: Graph, roles: Roles) -> tuple[list[str], list[str]]:
-    """The names of the weights that the predictions depend on, and of the statistics."""
+    """The names of the weights that the predictions depend on, and of their other variables."""
     steps = needed_for(graph.steps, roles.predictions)
     moving = {"FusedBatchNorm": slice(3, 5), "BatchNorm": slice(1, 3)}
     statistics = {t for s in steps if s.kind in moving for t in s.inputs[moving[s.kind]]}
+    # A constant initial state has a row for each place in the batch, and those must stay alike.
+    states = (
+        s.inputs[4:6] if len(s.inputs) > 4 else s.inputs[1:3] for s in steps if s.kind == "LSTM"
+    )
+    written = {tensor for step in roles.writers for tensor in step.writes}
+    starts = upstream(steps, (t for pair in states for t in pair), lambda s: s.kind in _SELECTIONS)
+    statistics |= starts - written
     used = [t for t in sorted(upstream(steps, roles.predictions)) if t in graph.names]
     return (
         [graph.names[t] for t in used if t not in statistics and graph.tensors[t].is_weight],

@@ -300,6 +300,29 @@ def test_freezing():
     assert changed == {"3.weight", "3.bias", "moments.3.weight", "moments.3.bias"}
 
 
+@pytest.mark.parametrize("name", ["mlp_bn1d", "resnet_bn"])
+def test_frozen_statistics_are_used_in_training(name):
+    model, batch = load(name), golden_batches(name)[0]
+    model.freeze("*moving_*")
+    program, variables = model.program, model.state.variables
+    loss, got = jax.jit(program.gradients)(model.state, batch)
+    want = jax.jit(
+        jax.value_and_grad(lambda weights: program.evaluate(variables | weights, batch)[0].sum())
+    )({name: variables[name] for name in got})
+    assert_close((loss.sum(), got), want, 1e-4)
+    options = {"loss": ops.softmax_cross_entropy, "optimizer": optax.sgd(0.01)}
+    data = batch[0], np.eye(model.predictions[0].shape[1])[np.arange(len(batch[0])) % 3]
+    before = ops.softmax_cross_entropy(model.predict(data[0]), data[1]).mean()
+    assert_close(model.fine_tune(data, **options)["loss"], [before], 1e-4)
+
+
+@pytest.mark.parametrize("file", ["model.ms", "infer.ms"])
+def test_fine_tuning_treats_all_places_in_the_batch_alike(file):
+    model, (x, hot) = msjax.load(MODELS / "text_lstm" / file), golden_batches("text_lstm")[0]
+    model.fine_tune((x, hot), 3, loss=ops.softmax_cross_entropy, optimizer=optax.adam(0.01))
+    assert_close(model.predict(x[::-1])[::-1], model.predict(x))
+
+
 def test_bfloat16_compute_keeps_float32_weights():
     batch = golden_batches("lenet_momentum")[0]
     narrow, exact = load("lenet_momentum", compute_dtype="bfloat16"), load("lenet_momentum")
