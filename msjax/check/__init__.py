@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -110,8 +111,12 @@ def _check(
             try:
                 other = check(variant)
             except Exception as error:
-                error.add_note(f"The plain check passed; this is from the one {label}.")
-                raise
+                # A kernel may refuse what lies outside the function's domain.
+                outside = _outside_domain(variant, check)
+                if outside is None:
+                    error.add_note(f"The plain check passed; this is from the one {label}.")
+                    raise
+                other = outside
             notes.append(f"{label}: {other.verdict}")
             if other.verdict is Verdict.FAIL:
                 subject, report = variant, dataclasses.replace(other, name=f"{report.name} {label}")
@@ -119,6 +124,16 @@ def _check(
     if shrink and report.verdict is Verdict.FAIL:
         notes.append(stress.smallest_failure(subject, check))
     return dataclasses.replace(report, notes=(*report.notes, *notes))
+
+
+def _outside_domain(subject: Subject, check: Callable[[Subject], Report]) -> Report | None:
+    """The reference's own report, if it is not finite at the subject's arguments."""
+    with suppress(Exception):  # the caller has the error to show
+        if (
+            report := check(Subject(subject.reference, subject.args))
+        ).verdict is Verdict.NOT_FINITE:
+            return report
+    return None
 
 
 def assert_gradient(reference: Callable[..., Any], args: Sequence[Any], **options: Any) -> None:

@@ -64,10 +64,9 @@ def compare(
     wrong = [w & (d | ~jump) for w, d, jump in zip(wrong, differs, near.jumps(), strict=True)]
     at_kinks = [d & ~w & jump for d, w, jump in zip(differs, wrong, near.jumps(), strict=True)]
     overcounted = _any(at_kinks) and not _any(wrong) and not near.shares_add_up(got)
-    limits = [
-        np.where(w & ~d, limit, x)
-        for w, d, limit, x in zip(wrong, differs, near.middle(), want, strict=True)
-    ]
+    # Where all points nearby agree against autodiff, the function is smooth and they are right.
+    smooth = [d & ~jump for d, jump in zip(doubtful, near.jumps(), strict=True)]
+    limits = list(map(np.where, smooth, near.middle(), want))
     if overcounted:
         wrong = at_kinks
     elif _any(wrong):
@@ -88,7 +87,7 @@ def compare(
         mask & (~np.isfinite(w) | (overflows & ~np.isfinite(g)))
         for mask, g, w in zip(wrong, got, want, strict=True)
     ]
-    alternative = [d & ~w for d, w in zip(differs, wrong, strict=True)]
+    alternative = [d & ~w & ~s for d, w, s in zip(differs, wrong, smooth, strict=True)]
     wrong = [w & ~u for w, u in zip(wrong, undefined, strict=True)]
     return Comparison(cotangents, got, limits, bounds, wrong, alternative, undefined, overcounted)
 

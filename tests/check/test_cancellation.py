@@ -93,9 +93,33 @@ def test_the_ties_reach_the_maximum(seed):
     assert "with ties: FAIL" in str(report)
 
 
+def test_a_smooth_point_where_autodiff_errs_has_its_true_slope():
+    x = np.float32([-1, 0, 1])
+
+    def softplus(x):
+        return jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x)))
+
+    def check(at_zero):
+        slope = np.where(x == 0, at_zero, jax.nn.sigmoid(x))
+        return check_gradient(softplus, (x,), recorded=(np.ones_like(x), (slope,)))
+
+    assert check(0.5).verdict == "pass"
+    assert [check(wrong).findings[0].want for wrong in (0, 1)] == pytest.approx([0.5, 0.5])
+
+
+def test_a_kernel_may_refuse_an_edge_outside_the_domain(rng):
+    report = check_gradient(
+        jnp.log,
+        (np.exp(normal(rng, 50)),),
+        backward=lambda dy, x: (dy / np.asarray_chkfinite(np.where(x == 0, np.nan, x).clip(-1e9)),),
+        edges=True,
+    )
+    assert "with zeros: reference not finite" in report.notes
+
+
 def test_an_error_on_an_edge_input_names_the_edge(rng):
     def backward(dy, x):
-        return (dy * np.cos(np.asarray_chkfinite(x)),)
+        return (dy * (1 - np.tanh(np.asarray_chkfinite(x)) ** 2),)
 
     with pytest.raises(ValueError, match="the one with infinities"):
-        check_gradient(jnp.sin, (normal(rng, 50),), backward=backward, edges=True)
+        check_gradient(jnp.tanh, (normal(rng, 50),), backward=backward, edges=True)

@@ -155,7 +155,7 @@ def max_abs_formula(z):
         (jnp.max, [2, 2, 2, 1], [0, 0.25, 0.75, 0], "valid at a kink"),
         (jnp.max, [2, 2, 2, 1], [0, 0.25, 0.5, 0], "fail"),
         (jnp.linalg.norm, [0, 0], [0, 0], "inconclusive"),
-        (max_abs_formula, [0, 0], [-0.5, -0.5], "valid at a kink"),
+        (max_abs_formula, [0, 0], [-0.5, -0.5], "pass"),
         (max_abs_formula, [0, 0], [-1, -1], "fail"),
         (jnp.sqrt, [-1, 4], [np.nan, 0.25], "reference not finite"),
         (jnp.floor, [0.5, 1.5], [0, 0], "inconclusive"),
