@@ -115,6 +115,9 @@ def _ordered(keys: list[str], specs: Sequence[TensorSpec], split: str) -> list[s
     for part in _SPLITS[split]:
         if {f"x_{part}", f"y_{part}"} <= set(lower):
             return [lower[f"x_{part}"], lower[f"y_{part}"]]
+    # To evaluate on training data is a choice, but these two would be a slip that nothing shows.
+    if split != "test" and any(f"x_{part}" in lower for part in ("train", *_TEST, *_VALIDATION)):
+        raise DataError(f"it holds {', '.join(keys)}, but not x_{split} and y_{split}")
     if len(keys) > max(len(specs), 2):
         raise DataError(
             f"it holds {', '.join(keys)}; name the arrays {', '.join(str(s.name) for s in specs)}"

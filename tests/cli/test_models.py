@@ -146,6 +146,13 @@ def test_every_format_gives_the_same_arrays(folder):
         assert_close(read_arrays(paths.split(), SPECS), (IMAGES, LABELS), 0)
 
 
+@pytest.mark.parametrize(("held", "wanted"), [("train", "val"), ("test", "train")])
+def test_one_split_does_not_stand_in_for_another(folder, held, wanted):
+    np.savez("one.npz", **{f"x_{held}": IMAGES, f"y_{held}": LABELS})
+    with pytest.raises(MsjaxError, match=f"but not x_{wanted}"):
+        read_arrays(["one.npz"], SPECS, wanted)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
