@@ -108,15 +108,7 @@ def _check(
     subject = subject._replace(by_differences=differences.NOTE in report.notes)
     if report.ok:
         for label, variant in variants(subject):
-            try:
-                other = check(variant)
-            except Exception as error:
-                # A kernel may refuse what lies outside the function's domain.
-                outside = _outside_domain(variant, check)
-                if outside is None:
-                    error.add_note(f"The plain check passed; this is from the one {label}.")
-                    raise
-                other = outside
+            other = _check_variant(label, variant, check)
             notes.append(f"{label}: {other.verdict}")
             if other.verdict is Verdict.FAIL:
                 subject, report = variant, dataclasses.replace(other, name=f"{report.name} {label}")
@@ -126,14 +118,17 @@ def _check(
     return dataclasses.replace(report, notes=(*report.notes, *notes))
 
 
-def _outside_domain(subject: Subject, check: Callable[[Subject], Report]) -> Report | None:
-    """The reference's own report, if it is not finite at the subject's arguments."""
-    with suppress(Exception):  # the caller has the error to show
-        if (
-            report := check(Subject(subject.reference, subject.args))
-        ).verdict is Verdict.NOT_FINITE:
-            return report
-    return None
+def _check_variant(label: str, variant: Subject, check: Callable[[Subject], Report]) -> Report:
+    try:
+        return check(variant)
+    except Exception as error:
+        # A kernel may refuse what lies outside the function's domain.
+        with suppress(Exception):  # the first error is the one to show
+            alone = check(Subject(variant.reference, variant.args))
+            if alone.verdict is Verdict.NOT_FINITE:
+                return alone
+        error.add_note(f"The plain check passed; this is from the one {label}.")
+        raise
 
 
 def assert_gradient(reference: Callable[..., Any], args: Sequence[Any], **options: Any) -> None:

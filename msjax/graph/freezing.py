@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from msjax.graph.graph import Graph
+from msjax.graph.link import CARRIERS
 from msjax.graph.steps import Step, downstream
 
 
@@ -15,7 +16,7 @@ def with_frozen_statistics(graph: Graph, frozen: Collection[str]) -> Graph:
     means = downstream(
         graph.steps,
         (tensor for step in norms.values() for tensor in step.outputs[1:]),
-        lambda step: step.kind in ("Cast", "Reshape", "Transpose"),
+        lambda step: step.kind in CARRIERS,
     )
 
     def held(step: Step) -> Step:

@@ -17,7 +17,7 @@ _INHERITED = {
     "ResizeGrad": ("Resize", ("coordinates", "rounding", "cubic_coefficient")),
 }
 _CONV_GRADIENTS = ("Conv2DBackpropInputFusion", "Conv2DBackpropFilterFusion")
-_CARRIERS = ("Transpose", "Cast", "Reshape")
+CARRIERS = ("Transpose", "Cast", "Reshape")
 
 
 class _Linker:
@@ -28,7 +28,7 @@ class _Linker:
         self._sources: dict[int, int] = {}
         self._readers = collections.defaultdict(list)
         for step in steps:
-            if step.kind in _CARRIERS and step.outputs:
+            if step.kind in CARRIERS and step.outputs:
                 self._sources[step.outputs[0]] = self._source(step.inputs[0])
             elif step.inputs:
                 self._readers[self._source(step.inputs[0]), step.kind].append(step)

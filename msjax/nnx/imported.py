@@ -67,6 +67,7 @@ class Imported(nnx.Module):
                 jax.jit(program.predict), initial, specs, [batch_axis] * len(specs)
             )
         self.axes = axes
+        self.bounds = tuple(input_bounds(graph, tensor) for tensor in program.roles.data)
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """For `nnx.view`."""
@@ -78,7 +79,7 @@ class Imported(nnx.Module):
             raise DataError(
                 f"expected the inputs {[spec.name for spec in specs]}, got {len(inputs)}"
             )
-        data = list(map(self._converted, self.program.roles.data, inputs))
+        data = list(map(_converted, inputs, specs, self.bounds))
         variables = {name: variable[...] for name, variable in self.variables.items()}
         key = (
             None if self.deterministic else jax.random.key(0) if self.rngs is None else self.rngs()
@@ -90,13 +91,6 @@ class Imported(nnx.Module):
         for name, value in statistics.items():
             self.variables[name][...] = jax.lax.stop_gradient(value)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-    def _converted(self, tensor: int, x: Any) -> Array:
-        spec = self.program.graph.spec(tensor)
-        if spec.dtype.kind != "f" and not isinstance(x, jax.core.Tracer):
-            x = cast(spec.name, np.asarray(x), spec.dtype)
-            require_within(spec.name, x, input_bounds(self.program.graph, tensor))
-        return jnp.asarray(x).astype(jax.dtypes.canonicalize_dtype(spec.dtype))
 
     def _mapped(
         self, variables: Any, data: list[Array], specs: Any, key: Array | None
@@ -146,3 +140,10 @@ class Imported(nnx.Module):
             schema.write(export.inference_file(self.program, values), path)
         else:
             schema.write(export.training_file(graph, values, export.Progress.of(graph.file)), path)
+
+
+def _converted(x: Any, spec: schema.TensorSpec, bounds: tuple[int, int] | None) -> Array:
+    if spec.dtype.kind != "f" and not isinstance(x, jax.core.Tracer):
+        x = cast(spec.name, np.asarray(x), spec.dtype)
+        require_within(spec.name, x, bounds)
+    return jnp.asarray(x).astype(jax.dtypes.canonicalize_dtype(spec.dtype))

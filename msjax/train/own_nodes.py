@@ -35,9 +35,10 @@ class OwnNodes:
         self, schedule: Schedule | None, group: int, current: Callable[[], State]
     ) -> Trainer:
         feed, program = self._feed.prepare(), self._program
-        weights, statistics = network_variables(program.graph, program.roles)
-        if program.frozen and program.frozen.issuperset(weights + statistics):
-            raise ArgumentError("there is no weight left to train")
+        if program.frozen:
+            weights, statistics = network_variables(program.graph, program.roles)
+            if program.frozen.issuperset(weights + statistics):
+                raise ArgumentError("there is no weight left to train")
         if self._last is None or self._last[0] != (schedule, group):
             loop = Loop(partial(self._step, schedule), feed.batcher.size, group, self._placement)
             self._last = (schedule, group), loop
