@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from msjax.check import differences, stress
+from msjax.check import stress
 from msjax.check.report import Finding, Report, Verdict
 from msjax.check.subject import Subject
 from msjax.errors import ArgumentError
@@ -32,7 +32,7 @@ def check_gradient(
     recorded: tuple[Any, Sequence[Any]] | None = None,
     seed: int = 0,
     cotangents: int = 3,
-    edges: bool = False,
+    edges: bool | Collection[str] = False,
     under: Collection[str] = (),
     shrink: bool = False,
 ) -> Report:
@@ -52,7 +52,8 @@ def check_gradient(
         recorded: `(cotangent, gradients)`, as arrays captured elsewhere.
         seed: Decides the random cotangents.
         cotangents: How many to draw. Each of several outputs also gets one to itself.
-        edges: Also check with ties, zeros, infinities and a large offset in the arguments.
+        edges: Also check with "ties", "zeros", "zero_row", "offset" and "infinities" in the
+            arguments: with all of them if True, or with those named.
         under: Also check under "jit", "vmap" and "second_order", for JAX code.
         shrink: After a failure, look for smaller shapes that still fail.
     """
@@ -66,11 +67,10 @@ def check_gradient(
         raise ArgumentError(
             f"need a cotangent and a seed of 0 or more, got {cotangents} and {seed}"
         )
-    under = [under] if isinstance(under, str) else under
-    if unknown := set(under) - set(stress.TRANSFORMATIONS):
-        raise ArgumentError(
-            f"under takes {', '.join(stress.TRANSFORMATIONS)}; got {sorted(unknown)}"
-        )
+    edges, under = (
+        _chosen("edges", edges, stress.EDGES),
+        _chosen("under", under, stress.TRANSFORMATIONS),
+    )
 
     candidate = None if candidate is reference else candidate  # or it would be its own oracle
     subject = Subject(reference, args, backward, forward, candidate, recorded)
@@ -98,6 +98,15 @@ def check_gradient(
         ) from error
 
 
+def _chosen(option: str, value: bool | Collection[str], names: Collection[str]) -> set[str]:
+    if not isinstance(value, Iterable):
+        return set(names if value else ())
+    chosen = {value} if isinstance(value, str) else set(value)
+    if unknown := chosen.difference(names):
+        raise ArgumentError(f"{option} takes {', '.join(names)}; got {sorted(unknown)}")
+    return chosen
+
+
 def _check(
     subject: Subject,
     check: Callable[[Subject], Report],
@@ -105,7 +114,7 @@ def _check(
     shrink: bool,
 ) -> Report:
     report, notes = check(subject), []
-    subject = subject._replace(by_differences=differences.NOTE in report.notes)
+    subject = subject._replace(by_differences=report.by_differences)
     if report.ok:
         for label, variant in variants(subject):
             other = _check_variant(label, variant, check)

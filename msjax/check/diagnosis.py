@@ -51,7 +51,7 @@ def explain(
         evidence.of_values(results, problem.names),
         evidence.of_order(),
         _lost_terms(terms, got, bound + doubt, worst),
-        evidence.of_place(),
+        evidence.of_place(finding.count),
     )
     return dataclasses.replace(finding, cause=next(causes, None))
 
@@ -109,7 +109,8 @@ class _Evidence:
             if want.shape[axis] > 3 and self._is(np.roll(want, shift, axis)):
                 yield f"it is shifted by one along axis {axis}"
 
-    def of_place(self) -> Iterator[str]:
+    def of_place(self, count: int) -> Iterator[str]:
+        """`count` elements were wrong under some cotangent."""
         wrong, got, want = self._wrong, self._got[self._wrong], self._want[self._wrong]
         factor = _factor(got, want)
         how = ""
@@ -121,7 +122,7 @@ class _Evidence:
             and (abs(got - factor * want) <= (1 + abs(factor)) * self._bounds[wrong]).all()
         ):
             how = f", by a factor of {factor:.4g}"
-        if wrong.sum() == 1 < wrong.size:
+        if count == 1 < wrong.size:
             yield f"one element alone is wrong{how}: look at the indexing there"
 
         inner = wrong

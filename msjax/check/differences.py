@@ -17,10 +17,6 @@ from msjax.check.tolerance import Precision, magnitude, typical
 Function = Callable[[Arrays], Arrays]
 
 _MAX_ELEMENTS = 400
-NOTE = (
-    f"autodiff cannot follow the forward, so up to {_MAX_ELEMENTS} elements "
-    "of each argument were checked by finite differences"
-)
 
 
 def slope(
@@ -97,9 +93,12 @@ def judge_by_differences(
         else:
             verdict = Verdict.PASS if sure.mean() > 0.5 and sizes.any() else Verdict.INCONCLUSIVE
             findings.append(Finding(*identity, verdict, float(errors.max())))
-    return Report(
-        name, Verdict.worst(*(f.verdict for f in findings)), tuple(findings), seed, 1, (NOTE,)
+    note = (
+        f"autodiff cannot follow the forward, so up to {_MAX_ELEMENTS} elements "
+        "of each argument were checked by finite differences"
     )
+    verdict = Verdict.worst(*(finding.verdict for finding in findings))
+    return Report(name, verdict, tuple(findings), seed, 1, (note,), by_differences=True)
 
 
 def _widest(flat: Callable[..., Any], arrays: Arrays) -> tuple[Function, Arrays]:

@@ -82,7 +82,10 @@ class Finding:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The result of `check_gradient`. Print it, assert on `ok`, or save `to_dict()` as JSON."""
+    """The result of `check_gradient`. Print it, assert on `ok`, or save `to_dict()` as JSON.
+
+    `by_differences` says that finite differences were the oracle, and not autodiff.
+    """
 
     name: str
     verdict: Verdict
@@ -90,6 +93,7 @@ class Report:
     seed: int
     cotangents: int
     notes: tuple[str, ...] = ()
+    by_differences: bool = False
 
     @property
     def ok(self) -> bool:

@@ -15,16 +15,24 @@ from msjax.check.rewrite import without_rules
 from msjax.check.subject import Subject
 from msjax.check.tolerance import magnitude, typical
 
+EDGES = {
+    "ties": "ties",
+    "zeros": "zeros",
+    "zero_row": "a row of zeros",
+    "offset": "a large offset",
+    "infinities": "infinities",
+}
 TRANSFORMATIONS = ("jit", "vmap", "second_order")
 
 
 def variants(
-    subject: Subject, edges: bool, under: Collection[str], seed: int
+    subject: Subject, edges: Collection[str], under: Collection[str], seed: int
 ) -> Iterator[tuple[str, Subject]]:
     problem = Problem(subject.reference, subject.args)
     if edges:
-        for label, arrays in _edge_inputs(problem.arrays, np.random.default_rng(seed)):
-            yield f"with {label}", subject._replace(args=problem.with_arrays(arrays).args)
+        for edge, arrays in _edge_inputs(problem.arrays, np.random.default_rng(seed)):
+            if edge in edges:
+                yield f"with {EDGES[edge]}", subject._replace(args=problem.with_arrays(arrays).args)
     if under:
         yield from _transformed(subject, problem.narrowed(), under, seed)
 
@@ -50,10 +58,10 @@ def _edge_inputs(arrays: Arrays, rng: np.random.Generator) -> Iterator[tuple[str
     yield "ties", each(tied)
     yield "zeros", each(partial(sprinkled, 0, 0.5))
     if arrays[0].ndim > 1:  # as of a padding token, where a norm is zero
-        yield "a row of zeros", each(with_zero_row, only_first=True)
+        yield "zero_row", each(with_zero_row, only_first=True)
     # An offset or an infinity belongs in the data, which is usually first, and not in a weight.
     offset = min(1e4, float(jnp.finfo(arrays[0].dtype).eps) ** -0.5)
-    yield "a large offset", each(lambda array: array + offset, only_first=True)
+    yield "offset", each(lambda array: array + offset, only_first=True)
     yield "infinities", each(partial(sprinkled, -np.inf, 0.1), only_first=True)
 
 

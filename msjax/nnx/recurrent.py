@@ -91,6 +91,8 @@ class LSTM(nnx.Module):
         cls, state_dict: Mapping[str, Any], time_major: bool = False, **options: Any
     ) -> "LSTM":
         """From the `state_dict` of a `torch.nn.LSTM`, as arrays or CPU tensors."""
+        if not isinstance(state_dict, Mapping):
+            raise ArgumentError(f"expected `lstm.state_dict()`, got {type(state_dict).__name__}")
         arrays = {name: jnp.array(np.asarray(value)) for name, value in state_dict.items()}
         if "weight_ih_l0" not in arrays:
             raise ArgumentError(f"expected the keys of a torch.nn.LSTM, got {list(arrays)}")

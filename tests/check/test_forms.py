@@ -335,3 +335,11 @@ def test_notes_on_a_passing_gradient():
 def test_mistakes_in_the_call_are_named(reference, options, message):
     with pytest.raises(MsjaxError, match=message):
         check_gradient(reference, (X,), backward=lambda dy, x: (dy * np.cos(x),), **options)
+
+
+def test_edges_can_be_chosen():
+    x = np.linspace(-2, 2, 12, dtype="float32")
+    report = check_gradient(jnp.sin, (x,), backward=lambda dy, x: dy * np.cos(x), edges=["zeros"])
+    assert report.notes == ("with zeros: pass",)
+    with pytest.raises(MsjaxError, match="edges takes ties"):
+        check_gradient(jnp.sin, (x,), edges="tie")
