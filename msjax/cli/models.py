@@ -2,6 +2,7 @@
 
 import os
 import signal
+import warnings
 from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
@@ -51,6 +52,13 @@ def train(
         list[Path] | None,
         typer.Option(help="Data to evaluate after each epoch; repeat it for several files."),
     ] = None,
+    best: Annotated[
+        Path | None, typer.Option(help="Also keep the epoch of the least validation loss here.")
+    ] = None,
+    patience: Annotated[
+        int | None,
+        typer.Option(min=1, help="Stop after this many epochs with no less validation loss."),
+    ] = None,
     learning_rate: Annotated[float | None, typer.Option(help="Replace the file's rate.")] = None,
     decay: Annotated[
         float | None, typer.Option(help="Multiply the rate by this after each epoch.")
@@ -67,8 +75,14 @@ def train(
 ) -> None:
     """Train a training file, and save it after each epoch and on Ctrl-C. Train that to resume."""
     _require_writable(output, force, *data, *(validation or ()))
+    if (best or patience) and not validation:
+        raise ArgumentError("--best and --patience go by the validation loss; give --validation")
+    if best:
+        _require_writable(best, force, *data, *(validation or ()))
+        if best.resolve() == output.resolve():
+            raise ArgumentError("--best needs another file than --output, which has the last epoch")
     loaded = _load(model, seed=seed)
-    from msjax.train import Checkpoint, StepDecay
+    from msjax.train import Checkpoint, EarlyStopping, StepDecay
 
     loaded.program.loss_tensor()
     if learning_rate is not None:
@@ -80,6 +94,9 @@ def train(
     samples = _read(data, loaded.inputs, "train", scale, pad)
     held_out = _read(validation, loaded.inputs, "val", scale, pad) if validation else None
     callbacks: list[Any] = [Checkpoint(output), *([] if decay is None else [StepDecay(decay)])]
+    callbacks += [Checkpoint(best, "val_loss")] if best else []
+    callbacks += [EarlyStopping(patience=patience)] if patience else []
+    warnings.showwarning = lambda message, *_, **__: say(message, stderr=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a scheduler stops a job
     try:
         loaded.fit(

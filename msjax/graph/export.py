@@ -1,12 +1,11 @@
 """Turns a graph and its current variables back into a file: to resume, or for inference."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from msjax.errors import FormatError
 from msjax.graph import layer_norm
 from msjax.graph.folding import Draft, fold
 from msjax.graph.graph import Graph
@@ -15,39 +14,13 @@ from msjax.graph.steps import Step, downstream, needed_for
 from msjax.schema import MetaGraph, Node, SubGraph, Tensor
 from msjax.schema.records import code_of
 
-_PROGRESS = "msjax/progress/1"
 
-
-class Progress(NamedTuple):
-    """How far training has come. A file keeps it in an int32 constant that no node reads."""
-
-    seed: int = 0
-    step: int = 0
-    epoch: int = 0
-
-    @classmethod
-    def of(cls, file: MetaGraph) -> "Progress":
-        for tensor in file.tensors or ():
-            if tensor.name == _PROGRESS:
-                if (
-                    not tensor.data
-                    or (tensor.shape, tensor.data_type) != ((3,), code_of("int32"))
-                    or tensor.array().min() < 0
-                ):
-                    raise FormatError(f"tensor {_PROGRESS!r} must hold three counts")
-                return cls(*tensor.array().tolist())
-        return cls()
-
-
-def training_file(graph: Graph, variables: Mapping[str, Any], progress: Progress) -> MetaGraph:
+def training_file(graph: Graph, variables: Mapping[str, Any]) -> MetaGraph:
     """The file as it was read, with the current variables."""
     tensors = list(graph.tensors)
     for name, index in graph.variables.items():
         value = np.asarray(variables[name], graph.spec(index).dtype)
         tensors[index] = tensors[index]._replace(data=value.tobytes())
-    if progress != Progress.of(graph.file):
-        at = next((i for i, tensor in enumerate(tensors) if tensor.name == _PROGRESS), len(tensors))
-        tensors[at : at + 1] = [Tensor(name=_PROGRESS).with_array(np.array(progress, np.int32))]
     return graph.file._replace(tensors=tuple(tensors))
 
 

@@ -16,6 +16,16 @@ _LOSSES = (
 )
 _REARRANGEMENTS = ("Reshape", "Transpose", "Flatten", "ExpandDims", "Squeeze", "Unsqueeze", "Cast")
 _SELECTIONS = (*_REARRANGEMENTS, "StridedSlice", "SliceFusion", "Split", "Unstack")
+_ARITHMETIC = (
+    "AddFusion",
+    "SubFusion",
+    "MulFusion",
+    "DivFusion",
+    "RealDiv",
+    "Maximum",
+    "Minimum",
+    "Select",
+)
 
 
 class Roles(NamedTuple):
@@ -104,6 +114,9 @@ def network_variables(graph: Graph, roles: Roles) -> tuple[list[str], list[str]]
     written = {tensor for step in roles.writers for tensor in step.writes}
     starts = upstream(steps, (t for pair in states for t in pair), lambda s: s.kind in _SELECTIONS)
     statistics |= starts - written
+    # The converter names every parameter, so these are masks, normalisation constants and the like.
+    in_layers = {t for step in steps if step.kind not in _ARITHMETIC for t in step.inputs}
+    statistics |= {t for t in graph.names if graph.tensors[t].is_anonymous} - in_layers - written
     used = [t for t in sorted(upstream(steps, roles.predictions)) if t in graph.names]
     return (
         [graph.names[t] for t in used if t not in statistics and graph.tensors[t].is_weight],

@@ -139,7 +139,7 @@ class Imported(nnx.Module):
         if inference:
             schema.write(export.inference_file(self.program, values), path)
         else:
-            schema.write(export.training_file(graph, values, export.Progress.of(graph.file)), path)
+            schema.write(export.training_file(graph, values), path)
 
 
 def _converted(x: Any, spec: schema.TensorSpec, bounds: tuple[int, int] | None) -> Array:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Container, Mapping
 from typing import Any
 
+from msjax.schema.progress import Progress
 from msjax.schema.records import DTYPES, MetaGraph
 from msjax.schema.support import unsupported
 
@@ -42,6 +43,7 @@ def summarise(file: MetaGraph, supported: Container[str]) -> dict[str, Any]:
         "variables": list(map(describe, weights)),
         "optimizers": {kind: count for kind, count in kinds.items() if kind in _OPTIMIZERS},
         "learning_rate": float(rates[0].array().flat[0]) if known_rate else None,
+        "progress": Progress.of(file)._asdict(),
         "nodes": [
             {
                 "name": node.name,

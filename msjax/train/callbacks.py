@@ -10,24 +10,27 @@ is called after the last epoch.
 
 import math
 import os
+import re
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from msjax.errors import ArgumentError, DataError, MsjaxError
+from msjax.errors import ArgumentError, MsjaxError
 from msjax.graph import Graph
 from msjax.schema.file import read, require_writable
+from msjax.train.best import Best, Mode
 
 if TYPE_CHECKING:
     from msjax.train.model import Model
 
 Logs = dict[str, float]
-Mode = Literal["min", "max"] | None
 Callback = Callable[["Model", Logs], bool | None]
+
+_EPOCH = re.compile(r"\{epoch(:\d*d?)?\}")
 
 
 def in_order(callbacks: Iterable[Callback]) -> list[Callback]:
@@ -48,33 +51,13 @@ def _turn(callback: Callback) -> int:
     return 2 if isinstance(callback, EarlyStopping) else 0
 
 
-def _sign(monitor: str, mode: Mode) -> int:
-    """1 if lower is better, and -1 if higher is."""
-    if mode is None and monitor.endswith(("loss", "accuracy")):
-        return 1 if monitor.endswith("loss") else -1
-    if mode not in ("min", "max"):
-        raise ArgumentError(f'say whether {monitor!r} is best at mode="min" or at mode="max"')
-    return 1 if mode == "min" else -1
-
-
-def _score(logs: Logs, monitor: str, mode: Mode, best: float = 0) -> float:
-    """The monitored value, signed so that lower is better. The first one must be finite."""
-    if monitor not in logs:
-        raise ArgumentError(f"cannot monitor {monitor!r}: the history has {', '.join(logs)}")
-    if best == math.inf and not math.isfinite(logs[monitor]):
-        raise DataError(
-            f"cannot monitor {monitor!r}, which is {logs[monitor]}: look for NaN in its data"
-        )
-    return _sign(monitor, mode) * logs[monitor]
-
-
 @dataclass
 class Checkpoint:
     """Save to `path` after each epoch, or with `monitor` after each best one so far.
 
     It runs after `StepDecay` and your callbacks, so the file has the next epoch's rate. The best
     score lasts from one `fit` to the next, as long as the model is the same. `mode` is as for
-    `EarlyStopping`.
+    `EarlyStopping`. "{epoch}" or "{epoch:03}" in `path` gives each epoch a file of its own.
 
     With "val_loss" or "val_accuracy", a file of this network that is already there is scored too,
     and an epoch must beat it; a warning says if none does. Otherwise the first epoch replaces it.
@@ -83,56 +66,52 @@ class Checkpoint:
     path: str | os.PathLike[str]
     monitor: str | None = None
     mode: Mode = None
-    _best: float = field(default=math.inf, init=False)
-    _is_inherited: bool = field(default=False, init=False, repr=False)
-    _model: "weakref.ref[Model] | None" = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        if self.monitor:
-            _sign(self.monitor, self.mode)
+        self._best = Best(self.monitor, self.mode) if self.monitor else None
+        self._inherited: float | None = None  # the file's score, until an epoch beats it
+        self._model: weakref.ref[Model] | None = None
 
     def start(self, model: "Model", validate: Callable[[], Logs]) -> None:
         """Refuse a path that cannot be written, and forget another model's best score."""
-        require_writable(self.path)
-        if self._model is None or self._model() is not model:
-            self._best = self._saved_score(model, validate)
-            self._is_inherited = self._best < math.inf
+        require_writable(self._path_after(model.epoch))
+        if self._best and (self._model is None or self._model() is not model):
+            self._best.value = self._inherited = self._saved_score(model, validate)
         self._model = weakref.ref(model)
 
     def finish(self, model: "Model") -> None:
         """Warn once if the file still holds an earlier run's weights."""
-        if self._is_inherited:
-            self._is_inherited = False
+        score, self._inherited = self._inherited, None
+        if score is not None:
             warnings.warn(
-                f"kept the earlier {self.path}: no epoch beat its {self.monitor} of "
-                f"{abs(self._best):.4g}",
-                stacklevel=4,
+                f"kept the earlier {self.path}: no epoch beat its {self.monitor} of {score:.4g}",
+                stacklevel=5,
             )
 
-    def _saved_score(self, model: "Model", validate: Callable[[], Logs]) -> float:
-        """The validation score of the file's weights, or infinity if there is none to beat."""
-        if not self.monitor:
-            return math.inf
+    def _path_after(self, epoch: int) -> str:
+        return _EPOCH.sub(lambda found: found[0].format(epoch=epoch), os.fspath(self.path))
+
+    def _saved_score(self, model: "Model", validate: Callable[[], Logs]) -> float | None:
+        """The validation score of the file's weights, if there is one to beat."""
         state = model.state
         try:
             saved = Graph(read(self.path)).initial_variables()
             if set(saved) != set(model.variables):
-                return math.inf
+                return None
             model.variables.update(saved)
         except (FileNotFoundError, MsjaxError):
-            return math.inf
+            return None
         try:
-            logs = validate()
+            score = validate().get(str(self.monitor), math.nan)
         finally:
             model.state = state
-        known = self.monitor in logs and not math.isnan(logs[self.monitor])
-        return _score(logs, self.monitor, self.mode) if known else math.inf
+        return score if math.isfinite(score) else None
 
     def __call__(self, model: "Model", logs: Logs) -> None:
-        score = _score(logs, self.monitor, self.mode, self._best) if self.monitor else math.inf
-        if not self.monitor or score < self._best:
-            model.save(self.path)
-            self._best, self._is_inherited = score, False
+        if self._best is None or self._best.is_beaten(logs):
+            model.save(self._path_after(model.epoch))
+            if self._best:
+                self._best.value, self._inherited = logs[self._best.monitor], None
 
 
 @dataclass
@@ -148,20 +127,18 @@ class EarlyStopping:
     patience: int = 3
     restore: bool = True
     mode: Mode = None
-    _best: float = field(default=math.inf, init=False)
-    _waited: int = field(default=0, init=False)
-    _variables: dict[str, np.ndarray] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        _sign(self.monitor, self.mode)
+        self._best, self._waited = Best(self.monitor, self.mode), 0
+        self._variables: dict[str, np.ndarray] = {}
 
     def start(self, model: "Model", validate: Callable[[], Logs]) -> None:
         """Forget any earlier `fit`, whose weights must not replace this one's."""
-        self._best, self._waited, self._variables = math.inf, 0, {}
+        self.__post_init__()
 
     def __call__(self, model: "Model", logs: Logs) -> bool:
-        if (score := _score(logs, self.monitor, self.mode, self._best)) < self._best:
-            self._best, self._waited = score, 0
+        if self._best.is_beaten(logs):
+            self._best.value, self._waited = logs[self.monitor], 0
             self._variables = dict(model.variables) if self.restore else {}
             return False
         self._waited += 1
@@ -183,6 +160,11 @@ class StepDecay:
     def __post_init__(self) -> None:
         if not (0 <= self.factor < math.inf and self.epochs >= 1):
             raise ArgumentError(f"need a factor of 0 or more and at least one epoch, got {self}")
+
+    def start(self, model: "Model", validate: Callable[[], Logs]) -> None:
+        """Refuse before the first epoch, and not at the first decay."""
+        if model.rate_from:
+            raise ArgumentError(f"StepDecay cannot act: the rate comes from {model.rate_from}")
 
     def __call__(self, model: "Model", logs: Logs) -> None:
         if model.epoch % self.epochs == 0:

@@ -67,14 +67,16 @@ def _files(path: Path, split: str) -> list[Path]:
 
 
 def _mnist_file(folder: Path, split: str, kind: str) -> Path:
-    prefixes = ("train",) if split == "train" else _TEST
-    patterns = (f"*{prefix}-{kind}[-.]idx*" for prefix in prefixes)
-    found = sorted(f for p in patterns for f in folder.glob(p) if f.is_file() and f.name[0] != ".")
+    for prefix in _SPLITS[split]:
+        matches = folder.glob(f"*{prefix}-{kind}[-.]idx*")
+        if found := sorted(file for file in matches if file.is_file() and file.name[0] != "."):
+            break
     # A file and its own archive are the same data.
     if len({file.name.removesuffix(".gz").replace(".", "-") for file in found}) != 1:
         names = ", ".join(file.name for file in found) or "none"
+        example = "train" if split == "train" else "t10k"
         raise DataError(
-            f"{folder}: expected one file like {prefixes[0]}-{kind}-idx*-ubyte, found {names}"
+            f"{folder}: expected one file like {example}-{kind}-idx*-ubyte, found {names}"
         )
     return found[0]
 

@@ -50,6 +50,15 @@ def labelled_batcher(feed: Feed, data: Any) -> Batcher:
     return batcher.with_target(Input(spec), axis)
 
 
+def _accuracy(batcher: Batcher, predicted: tuple[int, ...]) -> Accuracy | None:
+    """For targets that are classes, or that may turn out to be one-hot rows."""
+    target, axis = batcher.inputs[-1], batcher.axes[-1]
+    if target.holds_indices:
+        return Accuracy(axis)
+    has_classes = axis.position < len(predicted) - 1 and predicted[-1] > 1
+    return Accuracy(axis, only_one_hot=True) if has_classes and target.shape == predicted else None
+
+
 class FineTuning:
     """The file's batch size is often 1, so a step maps it over `group` batches at once."""
 
@@ -63,7 +72,7 @@ class FineTuning:
             )
         self.program, self.loss = program, loss
         self.optimizer = optax.with_extra_args_support(optimizer)
-        self._axes = feed.required_axes.predictions
+        self._axes, self._shape = feed.required_axes.predictions, feed.predictions[0].shape or ()
         weights, _ = network_variables(program.graph, program.roles)
         self._weights = [name for name in weights if name not in program.frozen]
         if not self._weights:
@@ -84,7 +93,7 @@ class FineTuning:
     def trainer(
         self, batcher: Batcher, group: int, placement: Placement, current: Callable[[], State]
     ) -> Trainer:
-        accuracy = Accuracy(batcher.axes[-1]) if batcher.inputs[-1].holds_indices else None
+        accuracy = _accuracy(batcher, self._shape)
 
         def measure(outputs: Sequence[Array], targets: Array) -> dict[str, Array]:
             loss = jnp.mean(self.loss(outputs[0] if len(outputs) == 1 else tuple(outputs), targets))
@@ -123,5 +132,4 @@ class FineTuning:
                 lambda batch: run(current().variables, batch), batcher, data
             ),
             accuracy is not None,
-            "the Optax optimizer",
         )

@@ -9,7 +9,8 @@ from rich.console import Console
 
 from msjax.errors import ArgumentError, DataError, DivergenceError, located
 from msjax.train.batches import Batcher
-from msjax.train.callbacks import Callback, StepDecay, in_order
+from msjax.train.callbacks import Callback, in_order
+from msjax.train.interrupts import kept_interrupts, raise_lost_interrupt
 from msjax.train.loop import Loop
 
 if TYPE_CHECKING:
@@ -19,28 +20,24 @@ History = dict[str, list[float]]
 
 
 class Trainer(NamedTuple):
-    """One way to train a model: by its own nodes, or by a loss and an optimizer from outside.
-
-    `rate_from` names what decides the learning rate, if the file's own variable does not.
-    """
+    """One way to train a model: by its own nodes, or by a loss and an optimizer from outside."""
 
     loop: Loop
     batcher: Batcher
     evaluate: Callable[[Any], dict[str, float]]
     classifies: bool
-    rate_from: str | None
 
 
+@kept_interrupts()
 def fit(
     model: "Model",
     trainer: Trainer,
     data: Any,
     epochs: int,
-    *,
-    validation: Any = None,
-    shuffle: bool = True,
-    callbacks: Sequence[Callback] = (),
-    progress: bool | None = None,
+    validation: Any,
+    shuffle: bool,
+    callbacks: Sequence[Callback],
+    progress: bool | None,
 ) -> History:
     if np.ndim(epochs):
         raise ArgumentError("epochs must be a whole number; pass arrays as one tuple, (x, labels)")
@@ -49,8 +46,6 @@ def fit(
     if epochs > 1 and (isinstance(data, Iterator) or isinstance(validation, Iterator)):
         raise DataError("an iterator lasts for one epoch; pass an iterable that can start again")
     callbacks, batcher = in_order(callbacks), trainer.batcher
-    if trainer.rate_from and any(isinstance(each, StepDecay) for each in callbacks):
-        raise ArgumentError(f"StepDecay cannot act: the rate comes from {trainer.rate_from}")
     with located("validation"):
         if validation is not None and not batcher.is_stream(validation):
             for _ in batcher.chunks(validation):  # refuse it now, and not after an epoch
@@ -64,8 +59,6 @@ def fit(
         if hasattr(callback, "start"):
             # An iterator lasts for one evaluation, which is the epoch's.
             callback.start(model, dict if isinstance(validation, Iterator) else validate)
-    if trainer.rate_from:
-        model.rate_is_chosen = False
     total = None if batcher.is_stream(data) else len(batcher.samples(data)[0])
     console = Console(stderr=True)
     shown = console.is_terminal or console.is_jupyter if progress is None else progress
@@ -94,8 +87,6 @@ def fit(
                 soft_wrap=True,
             )
         results = [callback(model, logs) for callback in callbacks]
-        if trainer.rate_from and model.rate_is_chosen:
-            raise ArgumentError(f"a callback set the rate, which comes from {trainer.rate_from}")
         for name, value in logs.items():
             history.setdefault(name, []).append(value)
         if any(map(_is_true, results)):
@@ -109,6 +100,19 @@ def fit(
 def _is_true(result: Any) -> bool:
     """Only a boolean counts, since a lambda that logs may return anything."""
     return result is True or (getattr(result, "dtype", None) == np.bool_ and bool(result))
+
+
+def _cause_of_divergence(batcher: Batcher, data: Any) -> str:
+    if batcher.is_stream(data):
+        return "look for NaN in the data, or lower the learning rate"
+    for each, view in zip(batcher.inputs, batcher.samples(data), strict=True):
+        others = tuple(range(1, view.ndim))
+        if (bad := np.flatnonzero(~np.isfinite([view.min(others), view.max(others)]).all(0))).size:
+            return (
+                f"input {each.spec.name!r} has NaN or infinity in {bad.size:,} of its samples, "
+                f"first in sample {bad[0]}"
+            )
+    return "the data are finite, so lower the learning rate or scale the data down"
 
 
 def _epoch(
@@ -129,13 +133,14 @@ def _epoch(
         model.state = done.state
         loss, steps = loss + done.losses.sum(dtype=float), steps + len(done.losses)
         right, samples = right + done.accuracies.sum(dtype=float), samples + len(done.accuracies)
+        raise_lost_interrupt()
         if done.diverged:
-            raise DivergenceError(
-                "the loss or a weight is not finite at step "
-                f"{steps + 1} of epoch {model.epoch + 1}; "
-                "the model has the weights from before it. Check "
-                "the data, or lower the learning rate"
+            error = DivergenceError(
+                f"the loss or a weight is not finite at step {steps + 1} of epoch "
+                f"{model.epoch + 1}: {_cause_of_divergence(trainer.batcher, data)}"
             )
+            error.add_note("The model has the weights from before that step.")
+            raise error
         bar.update(task, completed=samples, description=f"loss {loss / steps:.4f}")
     if not steps:
         raise DataError("there are no samples to train on")

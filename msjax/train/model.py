@@ -4,6 +4,7 @@ import fnmatch
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, NoReturn
 
@@ -19,6 +20,7 @@ from msjax.graph import Graph, Program, State, export, precision, transfer
 from msjax.schema import TensorSpec
 from msjax.schema.file import Source
 from msjax.schema.primitive import suggestion
+from msjax.schema.progress import Progress
 from msjax.train import evaluation, fitting
 from msjax.train.callbacks import Callback
 from msjax.train.feed import Feed
@@ -78,11 +80,13 @@ class Model:
         batch_axis: BatchAxis = None,
         mesh: Mesh | None = None,
     ) -> None:
-        saved_seed, self._first_step, self.epoch = export.Progress.of(program.graph.file)
+        saved_seed, self._first_step, self.epoch = Progress.of(program.graph.file)
         self.seed = saved_seed if seed is None else seed
         if not 0 <= self.seed < 2**31:
             raise ArgumentError(f"seed must lie in [0, 2**31), got {seed}")
-        self.placement, self.rate_is_chosen = Placement(mesh), False
+        self.placement = Placement(mesh)
+        self._rate_is_chosen = False  # so that a rate of 0 is no schedule's leftover
+        self.rate_from: str | None = None  # what decides the rate in the running `fit`
         self._predict = self.placement.jit(program.predict)
         self._feed = Feed(program, self._predict, batch_axis)
         self._use(program)
@@ -90,7 +94,7 @@ class Model:
     def __copy__(self) -> "Model":
         twin = object.__new__(type(self))
         # The rest is never changed in place, so the two share it, and their compiled programs.
-        vars(twin).update(vars(self), state=jax.tree.map(jnp.copy, self.state))
+        vars(twin).update(vars(self), state=jax.tree.map(jnp.copy, self.state), rate_from=None)
         return twin
 
     def __deepcopy__(self, memo: Any) -> "Model":
@@ -147,6 +151,8 @@ class Model:
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
+        if self.rate_from:
+            raise ArgumentError(f"a callback set the rate, which comes from {self.rate_from}")
         if np.asarray(rate).dtype.kind not in "fiu" or np.size(rate) != 1:
             raise ArgumentError(
                 f"the learning rate is one number, got {rate!r}; a schedule goes to `fit`"
@@ -154,7 +160,16 @@ class Model:
         if not 0 <= rate < math.inf:
             raise ArgumentError(f"the learning rate must be finite and at least 0, got {rate}")
         self.variables.update(self.program.with_learning_rate(self.state.variables, rate))
-        self.rate_is_chosen = True
+        self._rate_is_chosen = True
+
+    @contextmanager
+    def _rate_owned_by(self, owner: str | None) -> Iterator[None]:
+        self.rate_from = owner
+        self._rate_is_chosen &= owner is None
+        try:
+            yield
+        finally:
+            self.rate_from = None
 
     @property
     def step(self) -> int:
@@ -255,22 +270,16 @@ class Model:
             raise ArgumentError(f"virtual_batch must be at least 1, got {virtual_batch}")
         if schedule is not None:
             require_running(schedule, self.step)
-        elif not self.rate_is_chosen and self.program.is_stalled(self.state.variables):
+        elif not self._rate_is_chosen and self.program.is_stalled(self.state.variables):
             raise ArgumentError(
                 f"the learning rate is {self.learning_rate:.2g}, as at the end of a schedule, so "
                 "nothing would be learnt; set `learning_rate` (--learning-rate)"
             )
         trainer = self._own_nodes.trainer(schedule, virtual_batch, lambda: self.state)
-        return fitting.fit(
-            self,
-            trainer,
-            data,
-            epochs,
-            validation=validation,
-            shuffle=shuffle,
-            callbacks=callbacks,
-            progress=progress,
-        )
+        with self._rate_owned_by(None if schedule is None else "the schedule"):
+            return fitting.fit(
+                self, trainer, data, epochs, validation, shuffle, callbacks, progress
+            )
 
     def fine_tune(
         self,
@@ -306,16 +315,11 @@ class Model:
             optimizer=self._optimizer[1] if known else tuning.init(self.state)
         )
         try:
-            history = fitting.fit(
-                self,
-                tuning.trainer(batcher, group, self.placement, lambda: self.state),
-                data,
-                epochs,
-                validation=validation,
-                shuffle=shuffle,
-                callbacks=callbacks,
-                progress=progress,
-            )
+            trainer = tuning.trainer(batcher, group, self.placement, lambda: self.state)
+            with self._rate_owned_by("the Optax optimizer"):
+                history = fitting.fit(
+                    self, trainer, data, epochs, validation, shuffle, callbacks, progress
+                )
         finally:
             self._optimizer = optimizer, self.state.optimizer
             self.state = self.state._replace(optimizer=None)
@@ -331,8 +335,8 @@ class Model:
         if inference:
             file = export.inference_file(self.program, variables)
         else:
-            progress = export.Progress(self.seed, self.step, self.epoch)
-            file = export.training_file(self.program.graph, variables, progress)
+            progress = Progress(self.seed, self.step, self.epoch)
+            file = progress.stored_in(export.training_file(self.program.graph, variables))
         if self.placement.mesh is None or jax.process_index() == 0:
             schema.write(file, path)
 

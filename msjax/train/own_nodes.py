@@ -47,7 +47,6 @@ class OwnNodes:
             feed.batcher,
             lambda data: self.evaluate(current().variables, data),
             feed.accuracy is not None,
-            None if schedule is None else "the schedule",
         )
 
     def _measures(self, variables: Mapping[str, Array], batch: Sequence[Array]) -> dict[str, Array]:

@@ -181,3 +181,14 @@ def test_an_output_never_replaces_what_it_is_made_from(folder, arguments):
     result = command(*arguments, "own.npz", "-o", folder / "own.npz", "--force")
     assert (result.returncode, "made from" in result.stderr) == (2, True)
     assert (folder / "own.npz").read_bytes() == b"kept"
+
+
+def test_the_best_epoch_is_kept_and_patience_ends_training(folder):
+    np.savez("wrong.npz", x=IMAGES, y=(LABELS + 1) % 10)
+    options = "--validation", "wrong.npz", "--epochs", "500", "--patience", "2", "--best", "best.ms"
+    log = command("train", LENET, ".", *PREPARE, *options, "-o", "last.ms").stderr
+    losses = [float(line.split("val_loss")[1].split()[0]) for line in log.splitlines()]
+    best, last = (
+        json.loads(command("inspect", f, "--json").stdout) for f in ("best.ms", "last.ms")
+    )
+    assert best["progress"]["epoch"] == np.argmin(losses) + 1 == last["progress"]["epoch"] - 2

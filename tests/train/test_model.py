@@ -206,7 +206,7 @@ def test_monitoring_a_metric_of_ones_own(tmp_path, mode, best):
     assert len(load().fit(samples(10), 6, callbacks=callbacks)["f1"]) == best + 2
     assert msjax.load(path).epoch == best
     for make in partial(Checkpoint, path), EarlyStopping:
-        with pytest.raises(MsjaxError, match="say whether 'f1' is best"):
+        with pytest.raises(MsjaxError, match=r"'f1' is not loss.*say whether it is best"):
             make("f1")
 
 
@@ -273,7 +273,9 @@ def test_an_untrained_model_saves_what_it_loaded(tmp_path):
 def test_divergence_keeps_the_last_good_weights():
     (x, labels), model, want = samples(50), load(), load()
     x[33] = np.nan
-    with pytest.raises(DivergenceError, match="step 4 of epoch 1"):
+    with pytest.raises(
+        DivergenceError, match=r"step 4 of epoch 1: .* 1 of its samples, first in sample 33"
+    ):
         model.fit((x, labels), shuffle=False)
     want.fit((x[:30], labels[:30]), shuffle=False)
     same_variables(model, want)
@@ -513,3 +515,37 @@ def test_a_best_checkpoint_has_the_weights_that_were_scored(tmp_path):
     unstopped.fit((x, labels), len(history["loss"]))
     same_variables(msjax.load(best), unstopped, 0)
     same_variables(msjax.load(last), model, 0)
+
+
+def test_an_interrupt_that_python_drops_still_stops_training():
+    class Garbage:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    def collect(model, logs):
+        Garbage()
+
+    model = load()
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(samples(10), 5, callbacks=[collect])
+    assert model.epoch == 1
+    assert len(model.fit(samples(10), 2)["loss"]) == 2
+
+
+def test_a_checkpoint_for_each_epoch(tmp_path):
+    load().fit(samples(10), 2, callbacks=[Checkpoint(tmp_path / "{x}-{epoch:02}.ms")])
+    epochs = {path.name: msjax.load(path).epoch for path in tmp_path.iterdir()}
+    assert epochs == {"{x}-01.ms": 1, "{x}-02.ms": 2}
+
+
+def test_fine_tuning_leaves_literals_alone_and_scores_one_hot_rows():
+    graph, (x, labels) = Builder(), samples(12, 3)
+    centred = graph.node("SubFusion", graph.input("x", (4, 3)), graph.constant([0.1, 0.2, 0.3]))
+    logits = graph.node("MatMulFusion", centred, graph.constant(np.eye(3)))
+    model = msjax.load(graph.bytes(graph.node("AddFusion", logits, graph.constant(x[0], "bias"))))
+    before, rows = dict(model.variables), np.eye(3)[labels]
+    tune = partial(model.fine_tune, loss=optax.squared_error, optimizer=optax.sgd(0.1))
+    history = tune((x, rows), validation=(x, rows))
+    assert [(model.variables[n] != v).any() for n, v in before.items()] == [False, True, True]
+    assert history["val_accuracy"] == [pytest.approx(np.mean(model.predict(x).argmax(1) == labels))]
+    assert list(tune((x, x), validation=(x, x))) == ["loss", "val_loss"]
