@@ -14,6 +14,10 @@ from msjax.check.problem import Problem
 from msjax.check.report import Finding, Verdict
 from msjax.check.tolerance import magnitude, typical
 
+_DIFFUSE = (
+    "look for a missing term, as at a loop's end, an approximate formula or a lower precision"
+)
+
 
 def explain(
     finding: Finding,
@@ -84,7 +88,8 @@ class _Evidence:
         if self._is(-want):
             yield "the sign is flipped"
         factor = _factor(got, want)
-        if abs(factor - 1) > self._relative and self._is(factor * want, abs(factor)):
+        is_scaled = abs(factor - 1) > self._relative and _explains(factor, got, want)
+        if is_scaled and self._is(factor * want, abs(factor)):
             yield f"it is off by a constant factor of {factor:.6g}{self._named(factor)}"
         for name, other in zip(names, self._comparison.want, strict=True):
             if other is not want and self._is(other):
@@ -112,12 +117,16 @@ class _Evidence:
     def of_place(self, count: int) -> Iterator[str]:
         """`count` elements were wrong under some cotangent."""
         wrong, got, want = self._wrong, self._got[self._wrong], self._want[self._wrong]
+        excess = abs(self._got - self._want) / self._bounds
+        if np.median(excess[wrong]) < 3 and (excess[~wrong] > 1 / 3).sum() > wrong.sum() / 2:
+            yield f"errors are widespread, and only the largest exceed the tolerance: {_DIFFUSE}"
         factor = _factor(got, want)
         how = ""
         if not got.any():
             how = ", where it is zero"
         elif (
             got.size > 2
+            and _explains(factor, got, want)
             and np.median(abs(want) / self._bounds[wrong]) > 1
             and (abs(got - factor * want) <= (1 + abs(factor)) * self._bounds[wrong]).all()
         ):
@@ -150,13 +159,18 @@ class _Evidence:
             magnitude(got - want).max() < 0.02 * np.sqrt(np.mean(magnitude(self._want) ** 2))
             and wrong.mean() > 0.3
         ):
-            yield "small errors everywhere: a lower precision inside, or an approximate formula"
+            yield f"small errors everywhere: {_DIFFUSE}"
         if how:
             yield f"some elements are wrong{how}: look at a mask or a branch"
 
 
 def _factor(got: np.ndarray, want: np.ndarray) -> float:
     return float(np.sum(got * want) / np.sum(want * want))
+
+
+def _explains(factor: float, got: np.ndarray, want: np.ndarray) -> bool:
+    """Whether the factor accounts for most of the error, and does not just fit a wide tolerance."""
+    return bool(np.linalg.norm(got - factor * want) < np.linalg.norm(got - want) / 2)
 
 
 def _lost_terms(

@@ -100,7 +100,13 @@ class Problem:
         if len(self.args) == 1 and type(gradients) not in (tuple, list):
             gradients = (gradients,)
         if not isinstance(gradients, tuple | list) or len(gradients) != len(self.args):
-            count = len(gradients) if isinstance(gradients, tuple | list) else 1
+            count = (
+                len(gradients)
+                if isinstance(gradients, tuple | list)
+                else None
+                if gradients is None
+                else 1
+            )
             raise MalformedGradients(
                 f"expected {len(self.args)} gradients, one per argument; got {count}"
             )

@@ -74,8 +74,11 @@ class Finding:
         lines = [head]
         if self.index is not None:
             place = f"at {list(self.index)}: " if self.index else ""
+            # Two digits more than it takes to tell the values apart.
+            apart = (n + 2 for n in range(5, 16) if f"{self.got:.{n}g}" != f"{self.want:.{n}g}")
+            shown = f".{next(apart, 7)}g"
             lines.append(
-                f"  {place}got {self.got:.7g}, want {self.want:.7g} ± {self.tolerance:.1e}"
+                f"  {place}got {self.got:{shown}}, want {self.want:{shown}} ± {self.tolerance:.1e}"
             )
         return lines + ([f"  likely cause: {self.cause}"] if self.cause else [])
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from msjax.check import Report, Verdict, check_gradient
 from msjax.errors import ArgumentError, PrimitiveError
+from msjax.populate.activation import KINDS
 from msjax.schema.primitive import suggestion
 from msjax.verify.case import CASES, Case, Draw, Kernel
 
@@ -52,16 +53,25 @@ class Outcome:
         }
 
     def __str__(self) -> str:
-        head = f"{self.primitive}: {self.verdict}, worst error {self.error:.1e}"
-        return "\n".join([head, *(str(report) for report in self.reports if not report.ok)])
+        failures = [str(report) for report in self.reports if not report.ok]
+        detail = (
+            f" in {len(failures)} of {len(self.reports)} cases"
+            if failures
+            else f", worst error {self.error:.1e}"
+        )
+        return "\n".join([f"{self.primitive}: {self.verdict}{detail}", *failures])
 
 
 def select(patterns: Iterable[str] = ()) -> list[str]:
-    """The primitives that a pattern names, or else those whose name contains it, in any case."""
+    """The primitives that a pattern names, or else those whose name contains it, in any case.
+
+    The name of an activation, such as "relu", selects ActivationGrad.
+    """
     chosen = set()
     for pattern in patterns:
         found = [name for name in CASES if pattern.lower() == name.lower()]
         found = found or [name for name in CASES if pattern.lower() in name.lower()]
+        found += ["ActivationGrad"] * (pattern.upper() in KINDS)
         if not found:
             raise PrimitiveError(
                 f"no gradient primitive matches {pattern!r}{suggestion(pattern, CASES)}"

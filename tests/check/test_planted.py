@@ -1,5 +1,9 @@
 """The benchmark's kernels: every bug is caught, and no correct kernel is blamed."""
 
+import re
+
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from benchmarks.planted import kernels
@@ -29,3 +33,19 @@ def test_verdict_and_cause(kernel):
     report = check_gradient(kernel.forward, kernel.args, backward=kernel.backward)
     assert report.verdict == "fail" if kernel.bug else report.ok, report
     assert CAUSES.get(kernel.bug, "") in str(report)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_tail_of_a_widespread_error_is_no_place(seed):
+    x = np.random.default_rng(0).standard_normal((8, 768)).astype(jnp.bfloat16)
+    report = check_gradient(
+        lambda x: x - x.mean(-1, keepdims=True), (x,), backward=lambda dy, x: dy, seed=seed
+    )
+    assert "look for a missing term" in report.findings[0].cause
+
+
+def test_a_failure_shows_the_digits_that_differ():
+    x = np.linspace(1, 2, 5)
+    report = check_gradient(jnp.sin, (x,), backward=lambda dy, x: dy * np.cos(x) * (1 + 1e-8))
+    got, want = re.search(r"got (\S+), want (\S+)", str(report)).groups()
+    assert float(got) / float(want) - 1 == pytest.approx(1e-8, rel=0.1)

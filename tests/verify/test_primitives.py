@@ -40,3 +40,7 @@ def test_another_kernel_passes_its_own_reserve_along():
         return result.outputs
 
     assert verify.verify_primitive("LSTMGradWeight", kernel).ok
+
+
+def test_an_activation_selects_its_primitive():
+    assert verify.select(["sigmoid"]) == ["ActivationGrad", "SigmoidCrossEntropyWithLogitsGrad"]
