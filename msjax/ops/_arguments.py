@@ -84,7 +84,7 @@ def require_integers(name: str, values: Any, highest: int) -> None:
     """Require integers, and where their values are known, that they lie in [0, highest]."""
     if not jnp.issubdtype(jnp.result_type(values), jnp.integer):
         raise ArgumentError(f"{name} must be integers, got {jnp.result_type(values)}")
-    if not isinstance(values, jax.core.Tracer):
+    if not isinstance(values, jax.core.Tracer) and not export.is_symbolic_dim(highest):
         values = np.asarray(values)
         outside = values[(values < 0) | (values > highest)]
         if outside.size:

@@ -48,9 +48,10 @@ class Axis(NamedTuple):
         """How many runs of `stride` positions cover the input."""
         return -(-self.size // self.stride)
 
-    def positions(self) -> np.ndarray:
-        """The input position that each tap reads, as `[out, kernel]`."""
-        starts = np.arange(self.out) * self.stride - self.before
+    def positions(self) -> Any:
+        """The input position that each tap reads, as `[out, kernel]`: traced if the size is."""
+        arange: Any = jnp.arange if jax.export.is_symbolic_dim(self.size) else np.arange
+        starts = arange(self.out) * self.stride - self.before
         return starts[:, None] + np.arange(self.kernel) * self.dilation
 
     def tap(self, index: int) -> slice:
@@ -134,6 +135,11 @@ class Window(NamedTuple):
         return [(axis.before, axis.overhang) for axis in self]
 
     @property
+    def padding(self) -> list[tuple[int, int]]:
+        """The padding that the windows read."""
+        return [(axis.before, jax.core.max_dim(axis.overhang, 0)) for axis in self]
+
+    @property
     def tap_count(self) -> int:
         return self.rows.kernel * self.columns.kernel
 
@@ -147,7 +153,7 @@ class Window(NamedTuple):
         )
 
     def pad(self, x: Array, value: float = 0) -> Array:
-        return pad_spatial(x, [(axis.before, max(axis.overhang, 0)) for axis in self], value)
+        return pad_spatial(x, self.padding, value)
 
     def taps(self, x: Array, fill: float = 0) -> list[Array]:
         """What each tap reads of `x`, in row-major order, each shaped like the output."""
@@ -223,7 +229,7 @@ def total(terms: Iterable[Array]) -> Array:
 
 def pad_spatial(x: Array, edges: Sequence[tuple[int, int]], value: float = 0) -> Array:
     """Pad the two spatial axes; a negative amount crops."""
-    if not np.any(edges):
+    if all(before == after == 0 for before, after in edges):
         return x
     config = [(0, 0, 0), *((before, after, 0) for before, after in edges), (0, 0, 0)]
     return lax.pad(x, np.array(value, x.dtype), config)
@@ -257,7 +263,7 @@ def _axis(
 ) -> Axis:
     extent = (kernel - 1) * dilation + 1
     if edge is None:
-        needed = max((-(-size // stride) - 1) * stride + extent - size, 0)
+        needed = jax.core.max_dim((-(-size // stride) - 1) * stride + extent - size, 0)
         edge = needed // 2, needed - needed // 2
     room = size + sum(edge) - extent
     out = (-(-room // stride) if ceil else room // stride) + 1

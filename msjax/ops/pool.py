@@ -25,7 +25,8 @@ def _window(
     window = x_shape[1:3] if window is None else window
     stride = window if stride is None else stride
     geometry = Window.over(x_shape[1:3], window, stride, padding, ceil_mode=ceil_mode)
-    if any(max(axis.before, axis.overhang) >= axis.kernel for axis in geometry):
+    is_empty = (axis.before >= axis.kernel or axis.overhang >= axis.kernel for axis in geometry)
+    if not isinstance(padding, str) and any(is_empty):
         raise ArgumentError(f"padding {padding} leaves a window of {window} with no real cell")
     return geometry
 
@@ -42,7 +43,11 @@ def _spreads(window: Window, algorithm: str | None) -> bool:
 
 
 def _reduce_window(operands: Any, initial: Any, combine: Any, window: Window) -> Any:
-    edges = [(0, 0), *((axis.before, max(axis.overhang, 0)) for axis in window), (0, 0)]
+    edges = [
+        (0, 0),
+        *window.padding,
+        (0, 0),
+    ]
     sizes, strides = (1, *window.kernel, 1), (1, *window.stride, 1)
     return lax.reduce_window(operands, initial, combine, sizes, strides, edges)
 
@@ -155,7 +160,7 @@ def max_pool2d(
     """
     geometry = _window(x.shape, window, stride, padding, ceil_mode)
     # Padding repeats the nearest real cell, which changes neither the maximum nor its place.
-    rows, columns = (np.clip(axis.positions(), 0, axis.size - 1) for axis in geometry)
+    rows, columns = (axis.positions().clip(0, axis.size - 1) for axis in geometry)
     cells = jnp.asarray(x, float_dtype(x))[:, rows[:, None, :, None], columns[:, None]]
     cells = cells.reshape(x.shape[0], *geometry.out, geometry.tap_count, x.shape[3])
     return jnp.take_along_axis(cells, jnp.argmax(cells, 3, keepdims=True), 3)[:, :, :, 0]
@@ -183,7 +188,8 @@ def _divisors(window: Window, count_include_pad: bool, dtype: np.dtype) -> Array
     def counts(axis: Axis) -> Array:
         low, high = (-axis.before, axis.size + axis.after) if count_include_pad else (0, axis.size)
         count = ((axis.positions() >= low) & (axis.positions() < high)).sum(1).astype(dtype)
-        return jnp.asarray(count[:1] if np.ptp(count) == 0 else count)
+        is_even = isinstance(count, np.ndarray) and np.ptp(count) == 0
+        return jnp.asarray(count[:1] if is_even else count)
 
     return jnp.outer(counts(window.rows), counts(window.columns))[:, :, None]
 

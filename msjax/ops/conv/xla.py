@@ -1,6 +1,6 @@
 """The three passes as XLA's own convolution."""
 
-from jax import Array, lax
+from jax import Array, export, lax
 
 from msjax.ops.conv.problem import Problem
 
@@ -8,12 +8,14 @@ _LAYOUT = ("NHWC", "HWIO", "NHWC")
 
 
 def forward(x: Array, w: Array, problem: Problem) -> Array:
-    window = problem.window
+    window, padding = problem.window, problem.window.padding
+    if any(export.is_symbolic_dim(size) for edge in padding for size in edge):
+        x, padding = window.pad(x), [(0, 0)] * 2  # lax takes only numbers here
     return lax.conv_general_dilated(
         x,
         w,
         window.stride,
-        [(axis.before, max(axis.overhang, 0)) for axis in window],
+        padding,
         rhs_dilation=window.dilation,
         dimension_numbers=_LAYOUT,
         feature_group_count=x.shape[3] // w.shape[2],

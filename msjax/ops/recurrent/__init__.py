@@ -50,7 +50,7 @@ def _run(
     dtype, wide = float_dtype(x, weights, state), wide_dtype(x, weights, state)
     grid = cast(as_grid(weights), wide)
     validate(x.shape, grid, settings)
-    if len(x) == 0:
+    if x.shape[0] == 0:
         raise ArgumentError("x has no time steps")
     live = live_steps(lengths, x.shape)
     y = _without_padding(cast(x, wide), live)
@@ -81,7 +81,7 @@ def _stack(states: list[State]) -> State:
 
 def _check(x: Array, *others: Any, lengths: Array | None, **options: Any) -> None:
     if lengths is not None:
-        require_integers("lengths", lengths, len(x))
+        require_integers("lengths", lengths, x.shape[0])
 
 
 @kernel(traced=["lengths", "key"], check=_check)

@@ -27,6 +27,6 @@ def forward(
         new_c = settings.zoneout_cell * c + (1 - settings.zoneout_cell) * new_c
         return (jnp.where(on, new_h, h), jnp.where(on, new_c, c)), jnp.where(on, y, 0)
 
-    on = jnp.ones(len(x), bool) if live is None else live
+    on = jnp.ones(x.shape[0], bool) if live is None else live
     state, y = lax.scan(step, state, (x, on), reverse=reverse)
     return y, state, None
