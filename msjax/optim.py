@@ -134,6 +134,10 @@ def _transformation(
         updates, *new = (
             jax.tree.unflatten(tree, [r[i] for r in results]) for i in range(slots + 1)
         )
+        if params is not None:  # as Optax's own do, which its wrappers rely on
+            updates = jax.tree.map(
+                lambda u, w, g: u.astype(jnp.result_type(w, g)), updates, params, gradients
+            )
         return updates, State(state.updates + 1, tuple(new))
 
     return optax.GradientTransformation(init, update)

@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -53,3 +54,9 @@ def test_hyper_parameters_can_be_injected(name):
     injected = optax.inject_hyperparams(getattr(optim, name))(**options)
     got = jax.jit(injected.update)(w, injected.init(w), w)[0]
     assert_close(got, plain.update(w, plain.init(w), w)[0], 1e-4)
+
+
+def test_updates_have_the_dtype_that_optax_wrappers_expect():
+    w, guarded = jnp.ones(2, "bfloat16"), optax.apply_if_finite(optim.momentum(0.5, 0.9), 3)
+    update, _ = guarded.update(w, guarded.init(w), w)
+    assert (update.dtype, update.tolist()) == (w.dtype, [-0.5, -0.5])

@@ -78,7 +78,7 @@ def train(
     if (best or patience) and not validation:
         raise ArgumentError("--best and --patience go by the validation loss; give --validation")
     if best:
-        _require_writable(best, force, *data, *(validation or ()))
+        _require_writable(best, force, *data, *(validation or ()), when=" once an epoch beats it")
         if best.resolve() == output.resolve():
             raise ArgumentError("--best needs another file than --output, which has the last epoch")
     loaded = _load(model, seed=seed)
@@ -160,7 +160,7 @@ def export(model: ModelPath, output: Output, force: Force = False) -> None:
     say(f"saved {output}")
 
 
-def _require_writable(output: Path, force: bool, *sources: Path) -> None:
+def _require_writable(output: Path, force: bool, *sources: Path, when: str = "") -> None:
     """Refuse now, and not after the work is done."""
     from msjax.schema.file import require_writable
 
@@ -170,7 +170,7 @@ def _require_writable(output: Path, force: bool, *sources: Path) -> None:
     if any(source.exists() and output.samefile(source) for source in sources):
         raise ArgumentError(f"{output}: the output would replace a file that it is made from")
     if not force:
-        raise ArgumentError(f"{output} exists; pass --force to replace it")
+        raise ArgumentError(f"{output} exists; pass --force to replace it{when}")
 
 
 def _load(path: Path, **options: Any) -> "Model":

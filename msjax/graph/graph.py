@@ -1,7 +1,7 @@
 """A whole file, ready to be traced: its steps, its variables and its other constants."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -77,7 +77,7 @@ class Graph:
         wanted: Sequence[int],
         *,
         writers: Sequence[Step] = (),
-        training: bool = False,
+        training: bool | Callable[[Step], bool] = False,
         key: Array | None = None,
     ) -> tuple[list[Array], dict[str, Array]]:
         """Compute the `wanted` tensors from `values`, and what `writers` do to the variables.
@@ -97,7 +97,9 @@ class Graph:
             for position, variable in targets.items():
                 inputs[position] = updated.get(variable, inputs[position])
             with located(f"node {step.name!r}"), jax.named_scope(step.kind):
-                result = self.run_step(step, inputs, training, key)
+                result = self.run_step(
+                    step, inputs, training(step) if callable(training) else training, key
+                )
             for tensor, value in zip(step.outputs, result.outputs, strict=False):
                 values.setdefault(tensor, value)
             for position, value in result.updates.items():

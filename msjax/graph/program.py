@@ -142,10 +142,15 @@ class Program:
         return self.forward(variables, data)[0]
 
     def forward(
-        self, variables: Variables, data: Sequence[Array], key: Array | None = None
+        self,
+        variables: Variables,
+        data: Sequence[Array],
+        key: Array | None = None,
+        use_running_average: bool | None = None,
     ) -> tuple[list[Array], dict[str, Array]]:
         """The predictions and the new statistics: in train mode if there is a `key` for dropout.
 
+        `use_running_average` gives batch norm a mode of its own.
         Under `jax.grad` this uses the hand-written kernels, but none of the file's backward nodes.
         """
         steps = differentiable(needed_for(self._training.steps, self.roles.predictions))
@@ -153,12 +158,12 @@ class Program:
             s for s in steps if s.writes and self.graph.names.get(s.writes[0]) not in self.frozen
         ]
         values = self.graph.bind(variables, zip(self.roles.data, data, strict=True))
-        graph, training = self.graph.with_steps(steps), key is not None
-        return graph.run(
+        learns = key is not None if use_running_average is None else not use_running_average
+        return self.graph.with_steps(steps).run(
             values,
             self.roles.predictions,
-            writers=writers if training else (),
-            training=training,
+            writers=writers if learns else (),
+            training=lambda step: learns if step.kind == "FusedBatchNorm" else key is not None,
             key=key,
         )
 

@@ -1,6 +1,7 @@
 """A `.ms` file's forward part as an NNX module."""
 
 import os
+from functools import partial
 from typing import Any
 
 import jax
@@ -45,7 +46,10 @@ class Imported(nnx.Module):
     `variables` has the weights as `nnx.Param` and the statistics as `nnx.BatchStat`, by the
     file's names and in its layouts. The graph runs at its own batch size, mapped over the
     samples, so in train mode batch norm takes its statistics over that many at a time.
+    As in Flax's layers, `deterministic` is dropout's mode and `use_running_average` batch norm's.
     """
+
+    deterministic = use_running_average = True
 
     def __init__(self, program: Program, batch_axis: int | None, rngs: nnx.Rngs) -> None:
         graph, initial = program.graph, program.graph.initial_variables()
@@ -59,7 +63,7 @@ class Imported(nnx.Module):
         steps = needed_for(graph.steps, program.roles.predictions)
         is_random = any(step.kind == "Dropout" or step.op.kwargs.get("dropout") for step in steps)
         self.rngs = nnx.data(rngs["dropout"].fork() if is_random else None)
-        self.program, self.deterministic = program, True
+        self.program = program
         self.learns_statistics = any(step.op.kwargs.get("batch_statistics") for step in steps)
         specs = [graph.spec(tensor) for tensor in program.roles.data]
         with jax.core.eval_context():  # it needs real numbers, also under `nnx.eval_shape`
@@ -69,9 +73,14 @@ class Imported(nnx.Module):
         self.axes = axes
         self.bounds = tuple(input_bounds(graph, tensor) for tensor in program.roles.data)
 
-    def set_view(self, deterministic: bool | None = None) -> None:
+    def set_view(
+        self, deterministic: bool | None = None, use_running_average: bool | None = None
+    ) -> None:
         """For `nnx.view`."""
-        self.deterministic = self.deterministic if deterministic is None else deterministic
+        if deterministic is not None:
+            self.deterministic = deterministic
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
 
     def __call__(self, *inputs: Array) -> Any:
         specs = [self.program.graph.spec(tensor) for tensor in self.program.roles.data]
@@ -80,12 +89,16 @@ class Imported(nnx.Module):
                 f"expected the inputs {[spec.name for spec in specs]}, got {len(inputs)}"
             )
         data = list(map(_converted, inputs, specs, self.bounds))
-        variables = {name: variable[...] for name, variable in self.variables.items()}
+        # `nnx.tabulate` cannot trace `items()`, and it adds a key of its own.
+        names = filter(self.program.graph.variables.__contains__, self.variables)
+        variables = {name: self.variables[name][...] for name in names}
         key = (
             None if self.deterministic else jax.random.key(0) if self.rngs is None else self.rngs()
         )
         if all(spec.admits(x.shape) for spec, x in zip(specs, data, strict=True)):
-            outputs, statistics = self.program.forward(variables, data, key)
+            outputs, statistics = self.program.forward(
+                variables, data, key, self.use_running_average
+            )
         else:
             outputs, statistics = self._mapped(variables, data, specs, key)
         for name, value in statistics.items():
@@ -109,7 +122,7 @@ class Imported(nnx.Module):
                 f"expected shapes like {[s.shape for s in specs]}, got {[x.shape for x in data]}"
             )
         groups = (samples - 1) // found.size + 1
-        if key is not None and self.learns_statistics and samples % found.size != 0:
+        if self.learns_statistics and not self.use_running_average and samples % found.size != 0:
             raise DataError(
                 f"batch norm trains on a multiple of {found.size} samples, got {samples}"
             )
@@ -124,7 +137,10 @@ class Imported(nnx.Module):
             return jax.lax.dynamic_slice_in_dim(joined(y, axis), 0, rows, axis.position)
 
         keys = None if key is None else jax.random.split(key, groups)
-        run = jax.vmap(self.program.forward, (None, 0, 0))
+        run = jax.vmap(
+            partial(self.program.forward, use_running_average=self.use_running_average),
+            (None, 0, 0),
+        )
         outputs, statistics = run(variables, list(map(grouped, data, found.data)), keys)
         return list(map(real, outputs, found.predictions)), {
             n: v.mean(0) for n, v in statistics.items()

@@ -27,6 +27,13 @@ def _torch_name(field: str, layer: int, direction: int) -> str:
     return f"{_TORCH_NAMES[field]}_l{layer}{'_reverse' * direction}"
 
 
+def _copied(value: Any) -> Array:
+    """A PyTorch tensor goes by DLPack, since NumPy takes neither bfloat16 nor a parameter."""
+    return jnp.array(
+        jnp.from_dlpack(value.detach().contiguous()) if hasattr(value, "detach") else value
+    )
+
+
 class LSTM(nnx.Module):
     """L layers in D directions, with PyTorch's parameter names, shapes and initial values.
 
@@ -93,7 +100,7 @@ class LSTM(nnx.Module):
         """From the `state_dict` of a `torch.nn.LSTM`, as arrays or CPU tensors."""
         if not isinstance(state_dict, Mapping):
             raise ArgumentError(f"expected `lstm.state_dict()`, got {type(state_dict).__name__}")
-        arrays = {name: jnp.array(np.asarray(value)) for name, value in state_dict.items()}
+        arrays = {name: _copied(value) for name, value in state_dict.items()}
         if "weight_ih_l0" not in arrays:
             raise ArgumentError(f"expected the keys of a torch.nn.LSTM, got {list(arrays)}")
         gates, features = arrays["weight_ih_l0"].shape
@@ -145,7 +152,7 @@ class LSTM(nnx.Module):
                 raise ArgumentError(f"h and c must start with the axes {leading}, got {part.shape}")
 
         def merged(array: Array) -> Array:
-            return array.reshape(len(array), math.prod(batch), array.shape[-1])
+            return array.reshape(array.shape[0], math.prod(batch), array.shape[-1])
 
         def cell(layer: int, direction: int) -> ops.LSTMWeights:
             found = (getattr(self, _torch_name(f, layer, direction), None) for f in _TORCH_NAMES)
@@ -169,6 +176,6 @@ class LSTM(nnx.Module):
             precision=self.precision,
         )
         y, final = jax.tree.map(
-            lambda array: array.reshape(len(array), *batch, array.shape[-1]), outputs
+            lambda array: array.reshape(array.shape[0], *batch, array.shape[-1]), outputs
         )
         return y if self.time_major else jnp.moveaxis(y, 0, -2), final

@@ -53,7 +53,10 @@ def prepare_images(
         images = images[..., None]
     if pad:
         if images.ndim != 4:
-            raise DataError(f"only images can be padded, got shape {list(images.shape)}")
+            raise DataError(
+                f"only images can be padded, and the first array, for {spec.name!r}, "
+                f"has shape {list(images.shape)}"
+            )
         images = np.pad(images, ((0, 0), (pad, pad), (pad, pad), (0, 0)))
     is_ready = scale is None or (scale == 1 and images.dtype != np.uint8)
     return images if is_ready else images * np.float32(scale)

@@ -53,7 +53,7 @@ def load(
             default it is found from the graph.
         mesh: Train data-parallel on these devices.
         compute_dtype: "bfloat16" runs convolutions and matrix products in that dtype.
-        backbone: A frozen file whose predictions are the data inputs of this one.
+        backbone: A file whose predictions are the data inputs of this one. `fit` leaves it fixed.
         joins: This file's input names to the backbone's output names, if shapes do not tell.
     """
     file = schema.read(source)
@@ -191,9 +191,8 @@ class Model:
                 raise ArgumentError(f"each pattern is an argument of its own, got {pattern!r}")
             found = [n for n in self.variables if n == pattern or fnmatch.fnmatchcase(n, pattern)]
             if not found:
-                raise ArgumentError(
-                    f"no variable matches {pattern!r}{suggestion(pattern, self.variables)}"
-                )
+                hint = suggestion(pattern, self.variables) or "; `msjax inspect` lists their names"
+                raise ArgumentError(f"no variable matches {pattern!r}{hint}")
             frozen += found
         self._use(Program(self.program.graph, frozen))
 

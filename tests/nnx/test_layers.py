@@ -212,3 +212,49 @@ def test_mistakes_are_named():
     ):
         with pytest.raises(MsjaxError, match=message):
             call()
+
+
+@pytest.mark.parametrize("sizes", ["b, t, 4", "b, h + 4, w + 4, 4"])
+def test_layers_export_for_any_length_or_image(rng, sizes):
+    rngs, spec = nnx.Rngs(0), jax.ShapeDtypeStruct(jax.export.symbolic_shape(sizes), "float32")
+    lstm = layers.LSTM(4, 3, bidirectional=True, rngs=rngs)
+    windows = (
+        lambda x: ops.conv2d(x, jnp.ones((3, 3, 4, 2)), stride=2, padding="same"),
+        layers.MaxPool((2, 2)),
+        layers.MaxPool((3, 3), 2, "SAME"),
+        layers.AvgPool((3, 2), 2, 1, count_include_pad=True),
+        layers.AvgPool((3, 3), 1, "SAME"),
+    )
+
+    @jax.jit
+    def run(x):
+        return (
+            lstm(x, lengths=jnp.arange(x.shape[0]) + 2) if x.ndim == 3 else [f(x) for f in windows]
+        )
+
+    x = normal(rng, *(2, 7, 6)[: spec.ndim - 1], 4)
+    assert_close(jax.export.export(run)(spec).call(x), run(x), 1e-5)
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.parametrize("running", [True, False])
+def test_a_loaded_module_has_a_mode_for_dropout_and_one_for_batch_norm(rng, deterministic, running):
+    modes = {"deterministic": deterministic, "use_running_average": running}
+    normed, x = layers.load(model_path("mlp_bn1d")), normal(rng, 20, 7)
+    before, stored = jax.tree.leaves(nnx.state(normed, nnx.BatchStat)), normed(x)
+    assert np.allclose(nnx.view(normed, **modes)(x), stored) == running
+    after = jax.tree.leaves(nnx.state(normed, nnx.BatchStat))
+    assert all(map(np.array_equal, before, after)) == running
+    dropping, x = layers.load(model_path("mlp_dropout")), golden_batches("mlp_dropout")[0][0]
+    dropping.set_attributes(**modes)
+    assert np.array_equal(dropping(x), dropping(x)) == deterministic
+
+
+def test_a_loaded_module_can_be_tabulated():
+    assert "float32[10,3]" in re.sub(
+        r"\x1b.*?m",
+        "",
+        nnx.tabulate(
+            layers.load(model_path("mlp_bn1d")), jnp.ones((10, 7)), console_kwargs={"width": 300}
+        ),
+    )
