@@ -41,7 +41,9 @@ def compare(
         np.where((abs(w) > largest) & (g * w == np.inf), w, g)
         for g, w in zip(got, want, strict=True)
     ]
+    tried = []
     for bounds in tolerances(oracle, arrays, cotangents, want, precision, rng):
+        tried.append(bounds)
         if not _any(_beyond(got, want, bounds)):
             break
     bounds = without_cover(oracle, arrays, cotangents, got, want, bounds, precision)
@@ -73,7 +75,16 @@ def compare(
         # Rounding may have carried the kernel across a kink that the exact values just miss.
         # Infinities tie too, which only finite values in their place can show.
         finite = [np.where(np.isinf(a), np.copysign(_NEAR_INFINITY, a), a) for a in arrays]
-        rounded = Neighbourhood(oracle, finite, cotangents, bounds, precision.of_inputs)
+        # Past the second, bounds hold the reference's own rounding, and so part of any jump.
+        rounded = Neighbourhood(
+            oracle,
+            finite,
+            cotangents,
+            bounds,
+            precision.of_inputs,
+            drifts=tried[:2][-1],
+            reach=2**-10,
+        )
         left = rounded.explore(got, wrong, rng)
         if not _any(list(map(np.isinf, arrays))) or rounded.shares_add_up(got):
             wrong = [

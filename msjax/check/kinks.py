@@ -13,16 +13,33 @@ _MAX_ROUNDS = 64
 _PATIENCE = 12
 
 
+def _steps(sizes: np.ndarray, radius: float, reach: float) -> np.ndarray:
+    usual = typical(sizes) or 1
+    steps = np.maximum(radius * sizes, np.minimum(radius * usual, reach * sizes))
+    return np.where(sizes > 0, steps, radius * min(usual, 1) * 2**-8)
+
+
 class Neighbourhood:
-    """The range of each gradient element over points within a relative `radius`."""
+    """The range of each gradient element over points within a relative `radius`.
+
+    A gradient jumps if it moves by more than `drifts` to either side. An element far below the
+    typical size may move by up to `reach` of itself, since a sum rounds it like its larger terms.
+    """
 
     def __init__(
-        self, oracle: Oracle, arrays: Arrays, cotangents: Arrays, bounds: Arrays, radius: float
+        self,
+        oracle: Oracle,
+        arrays: Arrays,
+        cotangents: Arrays,
+        bounds: Arrays,
+        radius: float,
+        *,
+        drifts: Arrays | None = None,
+        reach: float = 0,
     ) -> None:
         self._oracle, self._arrays, self._cotangents = oracle, arrays, cotangents
-        self._bounds = bounds
-        sizes = [magnitude(array) for array in arrays]
-        self._steps = [radius * np.where(s > 0, s, min(typical(s) or 1, 1) * 2**-8) for s in sizes]
+        self._bounds, self._drifts = bounds, drifts or bounds
+        self._steps = [_steps(magnitude(array), radius, reach) for array in arrays]
         self._low = [np.full(array.shape, np.inf) for array in arrays]
         self._high = [np.full(array.shape, -np.inf) for array in arrays]
         self._several = [np.zeros(array.shape, bool) for array in arrays]
@@ -51,7 +68,7 @@ class Neighbourhood:
     def jumps(self) -> Arrays:
         """Where the gradient was seen to jump."""
         return [
-            h - low > 2 * b for low, h, b in zip(self._low, self._high, self._bounds, strict=True)
+            h - low > 2 * b for low, h, b in zip(self._low, self._high, self._drifts, strict=True)
         ]
 
     def outside(self, gradients: Arrays) -> Arrays:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from msjax.errors import ArgumentError
 
@@ -72,7 +73,7 @@ class Problem:
         return (
             jnp.asarray(array)
             if self.uses_jax_arrays or isinstance(array, jax.Array)
-            else np.array(array)
+            else _copy_with_strides(np.asarray(array))
         )
 
     def flat(self, function: Callable[..., Any]) -> Callable[..., list[Any]]:
@@ -131,6 +132,15 @@ class Problem:
 
 class MalformedGradients(Exception):
     """What a backward returned does not have the structure of the arguments."""
+
+
+def _copy_with_strides(array: np.ndarray) -> np.ndarray:
+    """A dense copy would hide a kernel that misreads a slice."""
+    low, high = byte_bounds(array)
+    memory, offset = np.zeros(high - low, np.uint8), array.ctypes.data - low
+    copy: np.ndarray = np.ndarray(array.shape, array.dtype, memory.data, offset, array.strides)
+    copy[...] = array
+    return copy
 
 
 def _refuse_complex(leaves: list[Any]) -> None:

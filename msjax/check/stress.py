@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from msjax.check.cotangents import random_cotangents
-from msjax.check.problem import Arrays, Problem, is_float
+from msjax.check.problem import Arrays, Problem, is_float, to_numpy
 from msjax.check.report import Report, Verdict
 from msjax.check.rewrite import without_rules
 from msjax.check.subject import Subject
@@ -138,7 +138,8 @@ def smallest_failure(subject: Subject, check: Callable[[Subject], Report]) -> st
     def cut(size: int, leaf: Any) -> Any:
         if not getattr(leaf, "shape", ()):
             return leaf
-        return leaf[tuple(slice(-(-n // 2) if n == size else n) for n in leaf.shape)]
+        part = leaf[tuple(slice(-(-n // 2) if n == size else n) for n in leaf.shape)]
+        return part if isinstance(part, jax.Array) else np.array(to_numpy(part))  # with no gaps
 
     def fails(smaller: Subject) -> bool:
         try:

@@ -113,7 +113,10 @@ class Subject(NamedTuple):
                 gradients = self.gradients(problem, [np.ones(output.shape) for output in outputs])
             except MalformedGradients:
                 return narrow
-            if all(g is None or g.dtype != "float32" for g in gradients):
+            wide = (
+                g for g, a in zip(gradients, problem.arrays, strict=True) if a.dtype == "float64"
+            )
+            if all(g is None or g.dtype != "float32" for g in wide):
                 return problem
         return narrow
 

@@ -118,11 +118,10 @@ def verify_primitive(
     """
     if name not in CASES:
         raise PrimitiveError(f"{name!r} is no gradient primitive{suggestion(name, CASES)}")
-    if dtype not in DTYPES or rounds < 1 or seed < 0:
-        raise ArgumentError(
-            f"expected a dtype of {', '.join(DTYPES)}, a seed of 0 or more and at least one round; "
-            f"got {dtype!r}, {seed} and {rounds}"
-        )
+    if dtype not in DTYPES:
+        raise ArgumentError(f"expected a dtype of {', '.join(DTYPES)}; got {dtype!r}")
+    if rounds < 1 or seed < 0:
+        raise ArgumentError(f"need a round and a seed of 0 or more, got {rounds} and {seed}")
     with jax.enable_x64(dtype == "float64"):
         draw = Draw([seed, zlib.crc32(name.encode())], jnp.dtype(dtype), kernel)
         drawn = [case for _ in range(rounds) for case in CASES[name](draw)]

@@ -343,3 +343,39 @@ def test_edges_can_be_chosen():
     assert report.notes == ("with zeros: pass",)
     with pytest.raises(MsjaxError, match="edges takes ties"):
         check_gradient(jnp.sin, (x,), edges="tie")
+
+
+@pytest.mark.parametrize(
+    ("size", "shift", "verdict"), [(200, 0, "valid at a kink"), (28, 1, "fail")]
+)
+def test_a_grid_that_rounds_onto_its_kinks(rng, size, shift, verdict):
+    table = jnp.asarray(rng.normal(size=size), "float32")
+
+    def sample(x, table=table):
+        return jax.scipy.ndimage.map_coordinates(table, [(x + 1) / 2 * (size - 1)], 1)
+
+    def backward(dy, x):
+        return jax.vjp(partial(sample, table=jnp.roll(table, shift)), x)[1](dy)
+
+    grid = np.arange(size, dtype="float32") * np.float32(2 / (size - 1)) - 1
+    assert check_gradient(sample, (grid,), backward=backward).verdict == verdict
+
+
+def test_mixed_dtypes_reach_the_kernel_as_they_are():
+    def backward(dy, x, w):
+        return dy * w * (1 if x.dtype == "float32" else np.nan), np.float32(dy * x)
+
+    args = np.ones(8), np.ones(8, "float32")
+    assert check_gradient(jnp.multiply, args, backward=backward).verdict == "fail"
+
+
+@pytest.mark.parametrize("view", [np.s_[:, :3], np.s_[::-1, ::2], np.s_[1, 2, ...]])
+def test_a_slice_keeps_its_strides(rng, view):
+    x, seen = rng.normal(size=(4, 6)).astype("float32")[view], set()
+
+    def backward(dy, x):
+        seen.add(x.strides)
+        return dy * np.cos(x)
+
+    assert check_gradient(jnp.sin, (x,), backward=backward).ok
+    assert seen == {x.strides}
