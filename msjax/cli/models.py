@@ -75,6 +75,8 @@ def train(
 ) -> None:
     """Train a training file, and save it after each epoch and on Ctrl-C. Train that to resume."""
     _require_writable(output, force, *data, *(validation or ()))
+    if "{epoch" in f"{output}{best}":
+        raise ArgumentError("only Python's `Checkpoint` fills in {epoch}; give one file's name")
     if (best or patience) and not validation:
         raise ArgumentError("--best and --patience go by the validation loss; give --validation")
     if best:
@@ -89,10 +91,10 @@ def train(
         loaded.learning_rate = learning_rate
     if freeze:
         loaded.freeze(*freeze)
-    if validation and len(data) > len(loaded.inputs):
-        raise ArgumentError("there are more files than inputs; give --validation once per file")
-    samples = _read(data, loaded.inputs, "train", scale, pad)
     held_out = _read(validation, loaded.inputs, "val", scale, pad) if validation else None
+    if held_out and len(held_out) < len(loaded.inputs):
+        raise ArgumentError("there are too few validation arrays; give --validation once per file")
+    samples = _read(data, loaded.inputs, "train", scale, pad)
     callbacks: list[Any] = [Checkpoint(output), *([] if decay is None else [StepDecay(decay)])]
     callbacks += [Checkpoint(best, "val_loss")] if best else []
     callbacks += [EarlyStopping(patience=patience)] if patience else []

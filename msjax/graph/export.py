@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from msjax.errors import ArgumentError
 from msjax.graph import layer_norm
 from msjax.graph.folding import Draft, fold
 from msjax.graph.graph import Graph
@@ -20,6 +21,11 @@ def training_file(graph: Graph, variables: Mapping[str, Any]) -> MetaGraph:
     tensors = list(graph.tensors)
     for name, index in graph.variables.items():
         value = np.asarray(variables[name], graph.spec(index).dtype)
+        if value.shape != tensors[index].shape:
+            raise ArgumentError(
+                f"variable {name!r} has shape {tensors[index].shape} in the file, got "
+                f"{value.shape}; only a save with inference=True can change a layer's size"
+            )
         tensors[index] = tensors[index]._replace(data=value.tobytes())
     return graph.file._replace(tensors=tuple(tensors))
 

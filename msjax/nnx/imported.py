@@ -11,13 +11,14 @@ from flax import nnx
 from jax import Array
 
 from msjax import schema
-from msjax.errors import DataError
+from msjax.errors import ArgumentError, DataError
 from msjax.graph import Graph, Program, export
 from msjax.graph.batch_axes import Axis, find_batch_axes, joined
 from msjax.graph.roles import input_bounds, network_variables
 from msjax.graph.steps import needed_for
 from msjax.graph.values import cast, require_within
 from msjax.schema.file import Source
+from msjax.schema.primitive import suggestion
 
 
 def load(
@@ -89,9 +90,7 @@ class Imported(nnx.Module):
                 f"expected the inputs {[spec.name for spec in specs]}, got {len(inputs)}"
             )
         data = list(map(_converted, inputs, specs, self.bounds))
-        # `nnx.tabulate` cannot trace `items()`, and it adds a key of its own.
-        names = filter(self.program.graph.variables.__contains__, self.variables)
-        variables = {name: self.variables[name][...] for name in names}
+        variables = self._values()
         key = (
             None if self.deterministic else jax.random.key(0) if self.rngs is None else self.rngs()
         )
@@ -104,6 +103,14 @@ class Imported(nnx.Module):
         for name, value in statistics.items():
             self.variables[name][...] = jax.lax.stop_gradient(value)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _values(self) -> dict[str, Array]:
+        # `nnx.tabulate` cannot trace `items()`, and it adds a number under a key of its own.
+        names = [name for name in self.variables if not isinstance(self.variables[name], int)]
+        known = self.program.graph.variables
+        for name in set(names).difference(known):
+            raise ArgumentError(f"the file has no variable {name!r}{suggestion(name, known)}")
+        return {name: self.variables[name][...] for name in names}
 
     def _mapped(
         self, variables: Any, data: list[Array], specs: Any, key: Array | None
@@ -118,8 +125,10 @@ class Imported(nnx.Module):
                 for x, s, a in zip(data, specs, found.data, strict=True)
             )
         ):
+            free = " with one or more samples" if found else ""
             raise DataError(
-                f"expected shapes like {[s.shape for s in specs]}, got {[x.shape for x in data]}"
+                f"expected shapes like {[s.shape for s in specs]}{free}, "
+                f"got {[x.shape for x in data]}"
             )
         groups = (samples - 1) // found.size + 1
         if self.learns_statistics and not self.use_running_average and samples % found.size != 0:
@@ -149,9 +158,7 @@ class Imported(nnx.Module):
     def save(self, path: str | os.PathLike[str], *, inference: bool = False) -> None:
         """Write the file with the current variables, whole or for inference alone."""
         graph = self.program.graph
-        values = graph.initial_variables() | {
-            n: np.asarray(v[...]) for n, v in self.variables.items()
-        }
+        values = graph.initial_variables() | jax.device_get(self._values())
         if inference:
             schema.write(export.inference_file(self.program, values), path)
         else:

@@ -185,7 +185,9 @@ def _pick(gradients: tuple[Any, ...], arguments: list[Any], wanted: list[int]) -
 
 
 def _as_array(value: Any) -> Any:
-    """Read a list of numbers as one array, not as a pytree of scalars."""
+    """Read a list of numbers as one array, not as a pytree of scalars, and unwrap a parameter."""
+    if hasattr(type(value), "__jax_array__") and not isinstance(value, jax.Array):
+        return value.__jax_array__()
     leaves = jax.tree.leaves(value) if type(value) in (list, tuple) else []
     if leaves and all(map(np.isscalar, leaves)):
         return np.asarray(value)

@@ -221,11 +221,13 @@ class Model:
         arrays = tuple(map(np.array, evaluation.predict(run, self._feed, inputs, named)))
         return arrays[0] if len(arrays) == 1 else arrays
 
-    def evaluate(self, data: Any) -> dict[str, float]:
+    def evaluate(self, data: Any, *more: Any) -> dict[str, float]:
         """The "loss" of a training file, and the "accuracy" if the graph classifies.
 
-        `data` is as for `fit`. An inference file takes its inputs and then class labels.
+        `data` is as for `fit`, or the first of its arrays. An inference file takes its inputs and
+        then class labels.
         """
+        data = (data, *more) if more else data
         feed, variables = self._feed, self.state.variables
         if self.program.roles.loss is not None:
             return self._own_nodes.evaluate(variables, data)

@@ -83,6 +83,7 @@ def test_a_terminated_training_is_saved(folder):
         (("inspect", "absent.ms"), "absent.ms: No such file"),
         (("export", LENET), "Missing option"),
         (("export", LENET, "-o", "t10k-labels.idx1-ubyte"), "pass --force"),
+        (("train", LENET, ".", "-o", "e{epoch}.ms"), "give one file's name"),
         (("eval", LENET, "."), "pass --scale 1/255"),
         (("eval", model_path("resnet_bn"), ".", *PREPARE), "3 channels, and these have 1"),
         (

@@ -258,3 +258,25 @@ def test_a_loaded_module_can_be_tabulated():
             layers.load(model_path("mlp_bn1d")), jnp.ones((10, 7)), console_kwargs={"width": 300}
         ),
     )
+
+
+def test_a_resized_head_is_saved_only_for_inference(tmp_path, rng):
+    module, path, x = (
+        layers.load(model_path("lenet_momentum")),
+        tmp_path / "m.ms",
+        normal(rng, 8, 28, 20, 1),
+    )
+    module.variables["9.weight"] = nnx.Param(jnp.asarray(normal(rng, 3, 32)))
+    module.variables["9.bias"] = nnx.Param(jnp.zeros(3))
+    module.save(path, inference=True)
+    with pytest.raises(MsjaxError, match=r"has shape \(10, 32\) in the file"):
+        module.save(path)
+    assert_close(msjax.load(path).predict(x), module(x))
+    module.variables["9.bais"] = nnx.Param(jnp.zeros(3))
+    with pytest.raises(MsjaxError, match=r"did you mean '9\.bias'"):
+        module.save(path, inference=True)
+
+
+def test_an_op_takes_a_parameter_as_it_is(rng):
+    x, w = normal(rng, 1, 4, 4, 2), jnp.asarray(normal(rng, 3, 3, 2, 2))
+    assert_close(ops.conv2d(x, nnx.Param(w)), ops.conv2d(x, w))

@@ -364,7 +364,7 @@ def test_fine_tuning_an_inference_file_follows_the_training_file(tmp_path, name)
     history = tuned.fine_tune(data, 6, validation=data, **options)
     assert history["loss"][-1] < history["loss"][0]
     tuned.save(tmp_path / "tuned.ms")
-    assert msjax.load(tmp_path / "tuned.ms").evaluate(data) == {
+    assert msjax.load(tmp_path / "tuned.ms").evaluate(*data) == {
         "accuracy": history["val_accuracy"][-1]
     }
     if name == "lenet_momentum":
