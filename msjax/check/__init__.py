@@ -1,6 +1,7 @@
 """Compares any backward pass with autodiff of its forward. It knows no op and no file."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -72,10 +73,9 @@ def check_gradient(
         _chosen("under", under, stress.TRANSFORMATIONS),
     )
 
-    candidate = None if candidate is reference else candidate  # or it would be its own oracle
     subject = Subject(reference, args, backward, forward, candidate, recorded)
     try:
-        return _check(
+        report = _check(
             subject,
             partial(Subject.check, seed=seed, count=cotangents),
             partial(stress.variants, edges=edges, under=under, seed=seed),
@@ -96,6 +96,13 @@ def check_gradient(
             "the reference and a candidate must be written in jax.numpy, not NumPy or PyTorch; "
             "so must a backward, but only with `under`"
         ) from error
+    if report.ok and report.oracle == "itself" and candidate is None:
+        warnings.warn(
+            f"{report.name} has no custom rule, so its gradient was only seen to be finite; "
+            "give the one to check as backward, candidate or recorded",
+            stacklevel=2,
+        )
+    return report
 
 
 def _chosen(option: str, value: bool | Collection[str], names: Collection[str]) -> set[str]:
@@ -114,7 +121,7 @@ def _check(
     shrink: bool,
 ) -> Report:
     report, notes = check(subject), []
-    subject = subject._replace(by_differences=report.by_differences)
+    subject = subject._replace(by_differences=report.oracle == "differences")
     if report.ok:
         for label, variant in variants(subject):
             other = _check_variant(label, variant, check)

@@ -98,7 +98,7 @@ def judge_by_differences(
         "of each argument were checked by finite differences"
     )
     verdict = Verdict.worst(*(finding.verdict for finding in findings))
-    return Report(name, verdict, tuple(findings), seed, 1, (note,), by_differences=True)
+    return Report(name, verdict, tuple(findings), seed, 1, (note,), oracle="differences")
 
 
 def _widest(flat: Callable[..., Any], arrays: Arrays) -> tuple[Function, Arrays]:

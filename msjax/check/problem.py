@@ -25,7 +25,7 @@ def to_numpy(value: Any) -> np.ndarray:
         return np.asarray(value)
     if str(value.dtype).endswith("bfloat16"):
         return to_numpy(value.float()).astype(jnp.bfloat16)
-    return np.asarray(value.detach().cpu())
+    return np.asarray(value.detach().cpu().to_dense())
 
 
 class Problem:

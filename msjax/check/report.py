@@ -5,7 +5,7 @@ import html
 import math
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -87,7 +87,8 @@ class Finding:
 class Report:
     """The result of `check_gradient`. Print it, assert on `ok`, or save `to_dict()` as JSON.
 
-    `by_differences` says that finite differences were the oracle, and not autodiff.
+    `oracle` is what gave the true gradient: "autodiff", finite "differences", or the gradient
+    "itself" if no other was given and the reference has no custom rule.
     """
 
     name: str
@@ -96,7 +97,7 @@ class Report:
     seed: int
     cotangents: int
     notes: tuple[str, ...] = ()
-    by_differences: bool = False
+    oracle: Literal["autodiff", "differences", "itself"] = "autodiff"
 
     @property
     def ok(self) -> bool:
@@ -122,6 +123,7 @@ class Report:
             "ok": self.ok,
             "verdict": self.verdict.value,
             "error": _plain(self.error),
+            "oracle": self.oracle,
             "seed": self.seed,
             "cotangents": self.cotangents,
             "arguments": [finding.to_dict() for finding in self.findings],

@@ -68,10 +68,8 @@ def _edge_inputs(arrays: Arrays, rng: np.random.Generator) -> Iterator[tuple[str
 def _transformed(
     subject: Subject, problem: Problem, under: Collection[str], seed: int
 ) -> Iterator[tuple[str, Subject]]:
-    given = subject.backward or subject.candidate
-    reference = problem.flat(
-        subject.reference if given else without_rules(subject.reference, problem)
-    )
+    plain = without_rules(subject.reference, problem) if subject.tests_own_rules else None
+    reference = problem.flat(plain or subject.reference)
     tested = _differentiable(subject, problem, reference)
     arrays = tuple(map(jnp.asarray, problem.arrays))
 

@@ -31,13 +31,20 @@ class Subject(NamedTuple):
     recorded: tuple[Any, Sequence[Any]] | None = None
     by_differences: bool = False
 
+    @property
+    def tests_own_rules(self) -> bool:
+        """Whether the gradient under test is the reference's own, which is then no oracle."""
+        return (
+            not (self.backward or self.recorded)
+            and (self.candidate or self.reference) is self.reference
+        )
+
     def check(self, seed: int, count: int) -> Report:
         name = getattr(getattr(self.reference, "func", self.reference), "__name__", "function")
         # A GPU's default precision, TF32, would look like a mistake.
         with jax.default_matmul_precision("highest"):
             problem = self._problem()
-            is_given = self.backward or self.candidate or self.recorded
-            check = self._against_reference if is_given else self._against_itself
+            check = self._against_itself if self.tests_own_rules else self._against_reference
             report = check(name, problem, seed, count)
             if report.ok and not (self.backward or self.recorded) and self._rule_drifts(problem):
                 note = "the output changes under differentiation: look at what the rule returns"
@@ -60,7 +67,8 @@ class Subject(NamedTuple):
             return judge_by_differences(name, problem, partial(self.gradients, problem), seed)
         if rules_in(jax.make_jaxpr(problem.flat(self.reference))(*problem.arrays)):
             return report
-        return report.with_note("there is no custom rule, so autodiff was compared with itself")
+        note = "there is no custom rule, so autodiff was compared with itself"
+        return dataclasses.replace(report.with_note(note), oracle="itself")
 
     def _rule_drifts(self, problem: Problem) -> bool:
         """Whether a rule's own copy of the forward is another function, and not just rounding."""

@@ -24,11 +24,11 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check hand-written gradients against float64 autodiff. Exits with 1 on a failure."""
-    files = [name for name in names or () if Path(name).suffix or Path(name).is_file()]
-    if files and (len(names or ()), dtype, rounds) != (1, "float32", 1):
-        raise ArgumentError(
-            "a file is audited by itself and in float64, with no --dtype or --rounds"
-        )
+    files = [name for name in names or () if not name.isidentifier() or Path(name).is_file()]
+    if files and len(names or ()) > 1:
+        raise ArgumentError("give one file to audit, or else names of primitives")
+    if files and (dtype, rounds) != ("float32", 1):
+        raise ArgumentError("a file is audited in float64, with no --dtype or --rounds")
     ok = (
         _audit(files[0], seed, as_json)
         if files

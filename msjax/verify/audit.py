@@ -59,6 +59,9 @@ class Audit:
         """Whether every gradient matches."""
         return self.verdict.ok
 
+    def __bool__(self) -> bool:
+        return self.ok
+
     def to_dict(self) -> dict[str, Any]:
         """The audit, as JSON can hold it."""
         parameters = [

@@ -30,6 +30,9 @@ class Outcome:
         """Whether every case is ok."""
         return self.verdict.ok
 
+    def __bool__(self) -> bool:
+        return self.ok
+
     @property
     def verdict(self) -> Verdict:
         """The worst verdict of any case."""

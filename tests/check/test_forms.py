@@ -121,7 +121,7 @@ def test_pytrees_with_integers_keys_strings_and_empty_arrays():
         y = jax.vjp(lambda params: layer(params, *others)["y"], params)[1](cotangent["y"] * factor)
         return y[0], None, None, None, None
 
-    assert_gradient(layer, args)
+    assert_gradient(layer, args, candidate=layer)
     assert_gradient(layer, args, backward=partial(backward, 1))
     with pytest.raises(AssertionError, match=r"params\['w'\] float32\[6, 5\]: fail"):
         assert_gradient(layer, args, backward=partial(backward, 2))
@@ -190,7 +190,7 @@ def test_tiny_elements_do_not_hide_among_large_ones(factor, ok):
     ],
 )
 def test_jaxs_own_functions_pass(function):
-    assert_gradient(function, (X,))
+    assert_gradient(function, (X,), candidate=function)
 
 
 def test_another_tie_rule_in_overlapping_windows_is_valid(rng):
@@ -316,10 +316,12 @@ def test_a_torch_reference_is_named(torch):
 def test_notes_on_a_passing_gradient():
     assert check_gradient(jnp.sin, (X,), candidate=with_rule(jnp.sin, jnp.cos)).notes == ()
     assert check_gradient(nested(with_rule(jnp.sin, jnp.cos)), (X,)).notes == ()
-    assert "no custom rule" in str(check_gradient(jnp.sin, (X,)))
+    with pytest.warns(UserWarning, match="sin has no custom rule"):
+        assert check_gradient(jnp.sin, (X,)).oracle == "itself"
     shifted = check_gradient(jnp.sin, (X,), candidate=lambda x: jnp.sin(x) + 1)
     assert "forward results differ" in str(shifted)
-    assert "those of bfloat16" in str(check_gradient(jnp.multiply, (X, jnp.bfloat16(X))))
+    mixed = check_gradient(jnp.multiply, (X, jnp.bfloat16(X)), candidate=jnp.multiply)
+    assert "those of bfloat16" in str(mixed)
 
 
 @pytest.mark.parametrize(

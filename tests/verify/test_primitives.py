@@ -44,3 +44,7 @@ def test_another_kernel_passes_its_own_reserve_along():
 
 def test_an_activation_selects_its_primitive():
     assert verify.select(["sigmoid"]) == ["ActivationGrad", "SigmoidCrossEntropyWithLogitsGrad"]
+
+
+def test_a_failure_is_false():
+    assert not verify.verify_primitive("SqrtGrad", lambda primitive, y, dy: dy / y)
