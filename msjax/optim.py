@@ -140,4 +140,4 @@ def _transformation(
             )
         return updates, State(state.updates + 1, tuple(new))
 
-    return optax.GradientTransformation(init, update)
+    return optax.with_extra_args_support(optax.GradientTransformation(init, update))

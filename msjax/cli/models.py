@@ -4,6 +4,7 @@ import os
 import signal
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from msjax.cli.output import AsJson, complain, say, show_json
-from msjax.errors import ArgumentError, DivergenceError
+from msjax.errors import ArgumentError, DivergenceError, UnsupportedError
 
 if TYPE_CHECKING:
     from msjax.schema import TensorSpec
@@ -98,6 +99,8 @@ def train(
     callbacks: list[Any] = [Checkpoint(output), *([] if decay is None else [StepDecay(decay)])]
     callbacks += [Checkpoint(best, "val_loss")] if best else []
     callbacks += [EarlyStopping(patience=patience)] if patience else []
+    with suppress(UnsupportedError):  # a file may have no optimizer node
+        say(f"starting epoch {loaded.epoch + 1} at the learning rate {loaded.learning_rate:.3g}")
     warnings.showwarning = lambda message, *_, **__: say(message, stderr=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a scheduler stops a job
     try:

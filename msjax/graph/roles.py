@@ -1,6 +1,7 @@
 """Finds what a graph's tensors are for: data or target, prediction or loss."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from msjax.graph.graph import Graph
 from msjax.graph.steps import Step, downstream, needed_for, upstream
@@ -77,8 +78,13 @@ def find_roles(graph: Graph) -> Roles:
     return Roles(data, targets, predictions, losses[0], loss_steps, writers)
 
 
-def input_bounds(graph: Graph, tensor: int) -> tuple[int, int] | None:
-    """The range of an input that indexes a table, or that is the target of a binary loss."""
+def input_bounds(
+    graph: Graph, tensor: int, variables: Mapping[str, Any] | None = None
+) -> tuple[int, int] | None:
+    """The range of an input that indexes a table, or that is the target of a binary loss.
+
+    A table in `variables` stands in for the file's.
+    """
     same = downstream(graph.steps, [tensor], lambda step: step.kind in _REARRANGEMENTS)
     for step in graph.steps:
         if len(step.inputs) < 2 or step.inputs[1] not in same:
@@ -88,7 +94,8 @@ def input_bounds(graph: Graph, tensor: int) -> tuple[int, int] | None:
         if step.kind == "Gather" and graph.constants.issuperset(step.inputs[::2]):
             table, axis = (graph.tensors[index] for index in step.inputs[::2])
             if len(table.shape) > 1 and axis.array().ravel().tolist() == [0]:
-                return -table.shape[0], table.shape[0] - 1
+                rows = (variables or {}).get(graph.names.get(step.inputs[0], ""), table).shape[0]
+                return -rows, rows - 1
     return None
 
 

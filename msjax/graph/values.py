@@ -11,11 +11,8 @@ def cast(name: str | None, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """The array in that dtype, unless it would lose its meaning."""
     if array.dtype.kind in "cOSUmM":
         raise DataError(f"input {name!r} takes real numbers, got {array.dtype}")
-    if array.dtype == np.uint8 and dtype.kind == "f" and array.ndim > 3 and (array > 1).any():
-        raise DataError(
-            f"input {name!r} takes floats, and these images are bytes: pass x / 255 for 0..1, "
-            "or x.astype('float32')"
-        )
+    if dtype.kind == "f" and array.dtype == np.uint8 and (array > 1).any():
+        refuse_byte_images(name, array)
     if array.dtype == dtype or dtype.kind == "f":
         return array.astype(dtype, copy=False)
     with np.errstate(invalid="ignore"):
@@ -25,6 +22,14 @@ def cast(name: str | None, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
             f"input {name!r} takes {dtype}, which cannot hold {array[result != array][0]}"
         )
     return result
+
+
+def refuse_byte_images(name: str | None, array: Any) -> None:
+    if array.dtype == np.uint8 and array.ndim > 3:
+        raise DataError(
+            f"input {name!r} takes floats, and these images are bytes: pass x / 255 for 0..1, "
+            "or x.astype('float32')"
+        )
 
 
 def require_within(name: str | None, array: Any, bounds: tuple[int, int] | None) -> None:

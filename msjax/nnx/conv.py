@@ -37,7 +37,7 @@ class ConvTranspose(nnx.Module):
         in_features: int,
         out_features: int,
         kernel_size: int | Sequence[int],
-        strides: int | Sequence[int] = 1,
+        strides: int | Sequence[int] | None = 1,
         *,
         padding: Any = "SAME",
         output_padding: int | Sequence[int] = 0,
@@ -61,7 +61,8 @@ class ConvTranspose(nnx.Module):
         self.bias = nnx.data(
             nnx.Param(bias_init(rngs.params(), (out_features,), param_dtype)) if use_bias else None
         )
-        self.strides, self.padding, self.output_padding = strides, padding, output_padding
+        self.strides = 1 if strides is None else strides
+        self.padding, self.output_padding = padding, output_padding
         self.kernel_dilation, self.feature_group_count, self.precision = (
             kernel_dilation,
             groups,

@@ -16,7 +16,7 @@ from msjax.graph import Graph, Program, export
 from msjax.graph.batch_axes import Axis, find_batch_axes, joined
 from msjax.graph.roles import input_bounds, network_variables
 from msjax.graph.steps import needed_for
-from msjax.graph.values import cast, require_within
+from msjax.graph.values import cast, refuse_byte_images, require_within
 from msjax.schema.file import Source
 from msjax.schema.primitive import suggestion
 
@@ -28,7 +28,7 @@ def load(
 
     `batch_axis` is the inputs' axis that holds the samples. By default the graph tells it.
     """
-    return Imported(_Loaded(source), batch_axis, rngs or nnx.Rngs(0))
+    return Imported(_Loaded(source), batch_axis, nnx.Rngs(0) if rngs is None else rngs)
 
 
 class _Loaded(Program):
@@ -72,7 +72,6 @@ class Imported(nnx.Module):
                 jax.jit(program.predict), initial, specs, [batch_axis] * len(specs)
             )
         self.axes = axes
-        self.bounds = tuple(input_bounds(graph, tensor) for tensor in program.roles.data)
 
     def set_view(
         self, deterministic: bool | None = None, use_running_average: bool | None = None
@@ -89,8 +88,8 @@ class Imported(nnx.Module):
             raise DataError(
                 f"expected the inputs {[spec.name for spec in specs]}, got {len(inputs)}"
             )
-        data = list(map(_converted, inputs, specs, self.bounds))
         variables = self._values()
+        data = list(map(partial(self._converted, variables), inputs, self.program.roles.data))
         key = (
             None if self.deterministic else jax.random.key(0) if self.rngs is None else self.rngs()
         )
@@ -108,9 +107,24 @@ class Imported(nnx.Module):
         # `nnx.tabulate` cannot trace `items()`, and it adds a number under a key of its own.
         names = [name for name in self.variables if not isinstance(self.variables[name], int)]
         known = self.program.graph.variables
-        for name in set(names).difference(known):
-            raise ArgumentError(f"the file has no variable {name!r}{suggestion(name, known)}")
+        for name in names:
+            if name not in known:
+                raise ArgumentError(f"the file has no variable {name!r}{suggestion(name, known)}")
+            if not isinstance(self.variables[name], nnx.Variable):
+                raise ArgumentError(
+                    f"{name!r} was replaced by a bare array, which would not train; "
+                    f"use an nnx.Param, or set variables[{name!r}][...]"
+                )
         return {name: self.variables[name][...] for name in names}
+
+    def _converted(self, variables: dict[str, Array], x: Any, tensor: int) -> Array:
+        spec = self.program.graph.spec(tensor)
+        if spec.dtype.kind == "f":
+            refuse_byte_images(spec.name, x := jnp.asarray(x))
+        elif not isinstance(x, jax.core.Tracer):
+            x = cast(spec.name, np.asarray(x), spec.dtype)
+            require_within(spec.name, x, input_bounds(self.program.graph, tensor, variables))
+        return jnp.asarray(x).astype(jax.dtypes.canonicalize_dtype(spec.dtype))
 
     def _mapped(
         self, variables: Any, data: list[Array], specs: Any, key: Array | None
@@ -163,10 +177,3 @@ class Imported(nnx.Module):
             schema.write(export.inference_file(self.program, values), path)
         else:
             schema.write(export.training_file(graph, values), path)
-
-
-def _converted(x: Any, spec: schema.TensorSpec, bounds: tuple[int, int] | None) -> Array:
-    if spec.dtype.kind != "f" and not isinstance(x, jax.core.Tracer):
-        x = cast(spec.name, np.asarray(x), spec.dtype)
-        require_within(spec.name, x, bounds)
-    return jnp.asarray(x).astype(jax.dtypes.canonicalize_dtype(spec.dtype))

@@ -165,7 +165,7 @@ class LSTM(nnx.Module):
         if self.dtype is not None:
             operands = jax.tree.map(lambda array: array.astype(self.dtype), operands)
         key = None if self.deterministic or self.rngs is None else self.rngs()
-        lengths = np.asarray(lengths) if isinstance(lengths, int | list | tuple) else lengths
+        lengths = lengths if isinstance(lengths, Array | None) else np.asarray(lengths)
         outputs = ops.lstm(
             *operands,
             lengths=None if lengths is None else lengths.ravel(),

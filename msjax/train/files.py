@@ -43,7 +43,7 @@ def prepare_images(
     images: np.ndarray, spec: TensorSpec, scale: float | None, pad: int
 ) -> np.ndarray:
     """Scale and zero-pad the data, and give grey images their channel axis."""
-    if images.dtype == np.uint8 and spec.dtype.kind == "f" and scale is None:
+    if images.dtype == np.uint8 and images.ndim > 1 and spec.dtype.kind == "f" and scale is None:
         raise DataError(
             f"input {spec.name!r} takes floats, and these are bytes: "
             "pass --scale 1/255 for 0..1, or --scale 1"

@@ -90,13 +90,23 @@ class FineTuning:
             message = "no weight changed: if the optimizer's schedule has ended, make a new one"
             warnings.warn(message, stacklevel=3)
 
+    def _mean_loss(self, predictions: Any, targets: Array) -> Array:
+        try:
+            return jnp.mean(self.loss(predictions, targets))
+        except Exception as error:
+            error.add_note(
+                f"The loss got predictions of shape {jax.tree.map(jnp.shape, predictions)} and "
+                f"targets of shape {targets.shape}. Neither is transposed to fit the other."
+            )
+            raise
+
     def trainer(
         self, batcher: Batcher, group: int, placement: Placement, current: Callable[[], State]
     ) -> Trainer:
         accuracy = _accuracy(batcher, self._shape)
 
         def measure(outputs: Sequence[Array], targets: Array) -> dict[str, Array]:
-            loss = jnp.mean(self.loss(outputs[0] if len(outputs) == 1 else tuple(outputs), targets))
+            loss = self._mean_loss(outputs[0] if len(outputs) == 1 else tuple(outputs), targets)
             return {"loss": loss} | (
                 {"accuracy": accuracy(outputs[0], targets)} if accuracy else {}
             )

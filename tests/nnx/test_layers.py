@@ -280,3 +280,22 @@ def test_a_resized_head_is_saved_only_for_inference(tmp_path, rng):
 def test_an_op_takes_a_parameter_as_it_is(rng):
     x, w = normal(rng, 1, 4, 4, 2), jnp.asarray(normal(rng, 3, 3, 2, 2))
     assert_close(ops.conv2d(x, nnx.Param(w)), ops.conv2d(x, w))
+
+
+def test_a_resized_table_has_its_own_bounds():
+    module, name = layers.load(model_path("text_lstm")), "emb.embedding_table"
+    module.variables[name] = nnx.Param(jnp.ones((40, 8)))
+    assert np.isfinite(module(np.full((1, 7), 35))).all()
+    module.variables[name] = nnx.Param(jnp.ones((20, 8)))
+    with pytest.raises(MsjaxError, match="from -20 to 19"):
+        module(np.full((1, 7), 25))
+    module.variables[name] = jnp.ones((20, 8))
+    with pytest.raises(MsjaxError, match="bare array"):
+        module(np.full((1, 7), 5))
+
+
+def test_a_loaded_module_refuses_images_in_bytes():
+    with pytest.raises(MsjaxError, match="x / 255"):
+        jax.jit(layers.load(model_path("lenet_momentum")).__call__)(
+            np.ones((8, 28, 20, 1), "uint8")
+        )
