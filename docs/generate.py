@@ -19,6 +19,8 @@ The schema primitives that msjax runs. `python docs/generate.py` writes this pag
 
 Inputs are in schema order, and those in brackets are optional. *Updates* are the inputs that Lite
 writes in place, which `op.updates(...)` returns. *Verified* ones have cases in `msjax verify`.
+Shapes are those of the op of the same name in the [API](api.md). `ActivationGrad` takes `(y, dy)`
+for sigmoid and tanh, `(dy, y)` for ReLU and ELU, and otherwise `(dy, x)`.
 
 | primitive | inputs | attributes | updates | verified |
 | --- | --- | --- | --- | --- |

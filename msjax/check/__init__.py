@@ -127,11 +127,20 @@ def _check(
             other = _check_variant(label, variant, check)
             notes.append(f"{label}: {other.verdict}")
             if other.verdict is Verdict.FAIL:
-                subject, report = variant, dataclasses.replace(other, name=f"{report.name} {label}")
+                subject, report = variant, _named_like(report, other, label)
                 break
     if shrink and report.verdict is Verdict.FAIL:
         notes.append(stress.smallest_failure(subject, check))
     return dataclasses.replace(report, notes=(*report.notes, *notes))
+
+
+def _named_like(plain: Report, variant: Report, label: str) -> Report:
+    """A transformed function has lost the names of its parameters."""
+    findings = variant.findings
+    if len(findings) == len(plain.findings):
+        pairs = zip(findings, plain.findings, strict=True)
+        findings = tuple(dataclasses.replace(new, name=old.name) for new, old in pairs)
+    return dataclasses.replace(variant, name=f"{plain.name} {label}", findings=findings)
 
 
 def _check_variant(label: str, variant: Subject, check: Callable[[Subject], Report]) -> Report:

@@ -78,21 +78,21 @@ class Subject(NamedTuple):
         return any(_differs(np.asarray(a), np.asarray(b), 1e-2) for a, b in pairs)
 
     def gradients(self, problem: Problem, cotangents: Arrays) -> Sequence[np.ndarray | None]:
-        if self.recorded:
-            return problem.flat_gradients(self.recorded[1])
+        if self.backward or self.recorded:
+            return problem.flat_gradients(self._given(problem, cotangents))
+        function = problem.flat(self.candidate or self.reference)
+        outputs, pull = jax.vjp(function, *map(jnp.asarray, problem.arrays))
+        if [o.shape for o in outputs] != [c.shape for c in cotangents]:
+            raise MalformedGradients("the candidate's outputs are not shaped like the reference's")
+        pairs = zip(cotangents, outputs, strict=True)
+        return list(map(np.asarray, pull([c.astype(o.dtype) for c, o in pairs])))
+
+    def _given(self, problem: Problem, cotangents: Arrays) -> Any:
+        """The gradients as the backward returns them, or as they were recorded."""
         if self.backward is None:
-            function = problem.flat(self.candidate or self.reference)
-            outputs, pull = jax.vjp(function, *map(jnp.asarray, problem.arrays))
-            if [o.shape for o in outputs] != [c.shape for c in cotangents]:
-                raise MalformedGradients(
-                    "the candidate's outputs are not shaped like the reference's"
-                )
-            pairs = zip(cotangents, outputs, strict=True)
-            return list(map(np.asarray, pull([c.astype(o.dtype) for c, o in pairs])))
+            return self.recorded and self.recorded[1]
         args = problem.arguments([problem.native(array) for array in problem.arrays])
-        return problem.flat_gradients(
-            self.backward(problem.cotangent(cotangents), *self.residuals(args), *args)
-        )
+        return self.backward(problem.cotangent(cotangents), *self.residuals(args), *args)
 
     def residuals(self, args: Sequence[Any]) -> Sequence[Any]:
         """What the backward takes between the cotangent and the arguments."""
@@ -117,14 +117,11 @@ class Subject(NamedTuple):
             return problem
         if self.backward or self.recorded:
             outputs = jax.eval_shape(problem.flat(self.reference), *narrow.arrays)
-            try:
-                gradients = self.gradients(problem, [np.ones(output.shape) for output in outputs])
-            except MalformedGradients:
-                return narrow
-            wide = (
-                g for g, a in zip(gradients, problem.arrays, strict=True) if a.dtype == "float64"
-            )
-            if all(g is None or g.dtype != "float32" for g in wide):
+            given = self._given(problem, [np.ones(output.shape) for output in outputs])
+            # Any other kernel must show what it does with the dtypes that it will really get.
+            if not all(
+                isinstance(g, jax.Array) and g.dtype != "float64" for g in jax.tree.leaves(given)
+            ):
                 return problem
         return narrow
 

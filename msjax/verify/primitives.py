@@ -74,7 +74,7 @@ def select(patterns: Iterable[str] = ()) -> list[str]:
     for pattern in patterns:
         found = [name for name in CASES if pattern.lower() == name.lower()]
         found = found or [name for name in CASES if pattern.lower() in name.lower()]
-        found += ["ActivationGrad"] * (pattern.upper() in KINDS)
+        found += ["ActivationGrad"] * (pattern.upper().removesuffix("GRAD") in KINDS)
         if not found:
             raise PrimitiveError(
                 f"no gradient primitive matches {pattern!r}{suggestion(pattern, CASES)}"

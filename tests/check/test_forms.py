@@ -363,11 +363,12 @@ def test_a_grid_that_rounds_onto_its_kinks(rng, size, shift, verdict):
     assert check_gradient(sample, (grid,), backward=backward).verdict == verdict
 
 
-def test_mixed_dtypes_reach_the_kernel_as_they_are():
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_float64_reaches_a_float32_kernel_as_it_is(dtype):
     def backward(dy, x, w):
-        return dy * w * (1 if x.dtype == "float32" else np.nan), np.float32(dy * x)
+        return np.float32(dy * w * (1 if x.dtype == "float32" else np.nan)), np.float32(dy * x)
 
-    args = np.ones(8), np.ones(8, "float32")
+    args = np.ones(8), np.ones(8, dtype)
     assert check_gradient(jnp.multiply, args, backward=backward).verdict == "fail"
 
 

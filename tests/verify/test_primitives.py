@@ -1,5 +1,6 @@
 from functools import partial
 
+import numpy as np
 import pytest
 
 from msjax import verify
@@ -48,3 +49,12 @@ def test_an_activation_selects_its_primitive():
 
 def test_a_failure_is_false():
     assert not verify.verify_primitive("SqrtGrad", lambda primitive, y, dy: dy / y)
+
+
+def test_a_sigmoid_that_overflows_fails():
+    @np.errstate(all="ignore")
+    def kernel(primitive, logits, targets, dy):
+        return dy * (np.exp(logits) / (1 + np.exp(logits)) - targets)
+
+    outcome = verify.verify_primitive("SigmoidCrossEntropyWithLogitsGrad", kernel)
+    assert [report.ok for report in outcome.reports] == [True, True, False]

@@ -56,7 +56,8 @@ def _paired(primitive: Primitive, reference: Any, x: Any, targets: Any, *weights
 
 @cases("SigmoidCrossEntropyWithLogitsGrad")
 def _sigmoid(draw: Draw) -> Iterator[Case]:
-    for logits in draw.normal(4, draw.size(3, 7), scale=10), draw.whole(2, 3, 4):
+    past_overflow = draw.normal(2, 3, 4, scale=100)
+    for logits in draw.normal(4, draw.size(3, 7), scale=10), draw.whole(2, 3, 4), past_overflow:
         targets = draw.uniform(*logits.shape, low=0, high=1)
         primitive = Primitive("SigmoidCrossEntropyWithLogitsGrad")
         yield _paired(primitive, ops.sigmoid_cross_entropy.reference, logits, targets)
