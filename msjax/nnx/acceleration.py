@@ -24,7 +24,8 @@ def accelerate(model: M) -> M:
     if not isinstance(model, nnx.Module):
         raise ArgumentError(
             f"accelerate takes an nnx.Module, got {type(model).__name__}; in Linen, pass "
-            "conv_general_dilated=msjax.ops.conv_general_dilated to each Conv"
+            "conv_general_dilated=msjax.ops.conv_general_dilated to each Conv, and for a .ms "
+            "file use msjax.nnx.load"
         )
     for _, module in nnx.iter_modules(model):
         if isinstance(module, nnx.Conv) and module.conv_general_dilated is lax.conv_general_dilated:

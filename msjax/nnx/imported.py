@@ -1,5 +1,6 @@
 """A `.ms` file's forward part as an NNX module."""
 
+import hashlib
 import os
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 from msjax import schema
 from msjax.errors import ArgumentError, DataError
@@ -32,10 +33,20 @@ def load(
 
 
 class _Loaded(Program):
-    """A program that is pickled and copied as its file."""
+    """A program that is pickled, copied and compared as its file.
+
+    It is static in the module's pytree, so two modules match only if their programs are equal.
+    """
 
     def __init__(self, source: Source) -> None:
         super().__init__(Graph(schema.read(source)))
+        self._digest = hashlib.sha256(schema.to_bytes(self.graph.file)).digest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Loaded) and self._digest == other._digest
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Loaded, (schema.to_bytes(self.graph.file),)
@@ -100,7 +111,7 @@ class Imported(nnx.Module):
         else:
             outputs, statistics = self._mapped(variables, data, specs, key)
         for name, value in statistics.items():
-            self.variables[name][...] = jax.lax.stop_gradient(value)
+            self.variables[name][...] = lax.stop_gradient(value)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _values(self) -> dict[str, Array]:
@@ -131,19 +142,24 @@ class Imported(nnx.Module):
     ) -> tuple[list[Array], dict[str, Array]]:
         found = self.axes
         samples = sum(data[0].shape[found.data[0].position :][:1]) if found else 0
-        if (
-            found is None
-            or samples == 0
-            or any(
-                x.shape != (*s.shape[: a.position], samples * a.rows, *s.shape[a.position + 1 :])
-                for x, s, a in zip(data, specs, found.data, strict=True)
-            )
+        if found is None or any(
+            x.shape != (*s.shape[: a.position], samples * a.rows, *s.shape[a.position + 1 :])
+            for x, s, a in zip(data, specs, found.data, strict=True)
         ):
-            free = " with one or more samples" if found else ""
+            free = " with any number of samples" if found else ""
             raise DataError(
                 f"expected shapes like {[s.shape for s in specs]}{free}, "
                 f"got {[x.shape for x in data]}"
             )
+        if samples == 0:
+            batch = [
+                jax.ShapeDtypeStruct(s.shape, x.dtype) for s, x in zip(specs, data, strict=True)
+            ]
+            shapes = jax.eval_shape(self.program.predict, variables, batch)
+            pairs = zip(shapes, found.predictions, strict=True)
+            return [
+                lax.slice_in_dim(jnp.zeros_like(y), 0, 0, axis=a.position) for y, a in pairs
+            ], {}
         groups = (samples - 1) // found.size + 1
         if self.learns_statistics and not self.use_running_average and samples % found.size != 0:
             raise DataError(
@@ -157,7 +173,7 @@ class Imported(nnx.Module):
 
         def real(y: Array, axis: Axis) -> Array:
             rows = samples * axis.rows
-            return jax.lax.dynamic_slice_in_dim(joined(y, axis), 0, rows, axis.position)
+            return lax.dynamic_slice_in_dim(joined(y, axis), 0, rows, axis.position)
 
         keys = None if key is None else jax.random.split(key, groups)
         run = jax.vmap(

@@ -102,7 +102,7 @@ class LSTM(nnx.Module):
             raise ArgumentError(f"expected `lstm.state_dict()`, got {type(state_dict).__name__}")
         arrays = {name: _copied(value) for name, value in state_dict.items()}
         if "weight_ih_l0" not in arrays:
-            raise ArgumentError(f"expected the keys of a torch.nn.LSTM, got {list(arrays)}")
+            raise ArgumentError(f"expected the keys of a torch.nn.LSTM alone, got {list(arrays)}")
         gates, features = arrays["weight_ih_l0"].shape
         directions = 1 + ("weight_ih_l0_reverse" in arrays)
         options.setdefault("rngs", nnx.Rngs(0))
@@ -149,7 +149,10 @@ class LSTM(nnx.Module):
         leading = self.num_layers * self.directions, *batch
         for part in jax.tree.leaves(state):
             if part.shape[:-1] != leading:
-                raise ArgumentError(f"h and c must start with the axes {leading}, got {part.shape}")
+                raise ArgumentError(
+                    f"the state's h and c must start with the axes {leading}, got {part.shape}; "
+                    "lengths go by keyword"
+                )
 
         def merged(array: Array) -> Array:
             return array.reshape(array.shape[0], math.prod(batch), array.shape[-1])

@@ -299,3 +299,12 @@ def test_a_loaded_module_refuses_images_in_bytes():
         jax.jit(layers.load(model_path("lenet_momentum")).__call__)(
             np.ones((8, 28, 20, 1), "uint8")
         )
+
+
+def test_modules_from_one_file_are_one_kind_of_pytree():
+    first, other = layers.load(model_path("mlp_bn1d")), layers.load(model_path("mlp_bce"))
+    for second in copy.deepcopy(first), layers.load(model_path("mlp_bn1d")):
+        assert nnx.graphdef(first) == nnx.graphdef(second) != nnx.graphdef(other)
+        mean, x = jax.tree.map(lambda a, b: (a + b) / 2, first, second), jnp.ones((3, 7))
+        assert_close(mean(x), first(x))
+    assert first(jnp.ones((0, 7))).shape == (0, 3)
