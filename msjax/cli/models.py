@@ -104,7 +104,7 @@ def train(
     warnings.showwarning = lambda message, *_, **__: say(message, stderr=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a scheduler stops a job
     try:
-        loaded.fit(
+        history = loaded.fit(
             samples,
             epochs,
             validation=held_out,
@@ -119,7 +119,8 @@ def train(
         loaded.save(output)
         say(f"interrupted; saved the training so far to {output}")
         raise typer.Exit(130) from None
-    say(f"saved {output}")
+    stopped = len(history["loss"]) < epochs
+    say(f"saved {output}{', with the best weights, as patience ran out' * stopped}")
 
 
 def evaluate(

@@ -51,6 +51,12 @@ def _turn(callback: Callback) -> int:
     return 2 if isinstance(callback, EarlyStopping) else 0
 
 
+def _resumed_logs(model: "Model", validate: Callable[[], Logs], monitor: str) -> Logs | None:
+    """The entries for the epoch that training resumes from, if they have a score to beat."""
+    logs = validate() if model.epoch else {}
+    return logs if math.isfinite(logs.get(monitor, math.nan)) else None
+
+
 @dataclass
 class Checkpoint:
     """Save to `path` after each epoch, or with `monitor` after each best one so far.
@@ -59,8 +65,9 @@ class Checkpoint:
     score lasts from one `fit` to the next, as long as the model is the same. `mode` is as for
     `EarlyStopping`. "{epoch}" or "{epoch:03}" in `path` gives each epoch a file of its own.
 
-    With "val_loss" or "val_accuracy", a file of this network that is already there is scored too,
-    and an epoch must beat it; a warning says if none does. Otherwise the first epoch replaces it.
+    With "val_loss" or "val_accuracy", an epoch must also beat a file of this network that is
+    already there, and the weights that a resumed training starts from; a warning says if none
+    does. Otherwise the first epoch replaces the file.
     """
 
     path: str | os.PathLike[str]
@@ -69,14 +76,17 @@ class Checkpoint:
 
     def __post_init__(self) -> None:
         self._best = Best(self.monitor, self.mode) if self.monitor else None
-        self._inherited: float | None = None  # the file's score, until an epoch beats it
+        self._inherited: float | None = None  # an earlier run's score, until an epoch beats it
         self._model: weakref.ref[Model] | None = None
 
     def start(self, model: "Model", validate: Callable[[], Logs]) -> None:
         """Refuse a path that cannot be written, and forget another model's best score."""
         require_writable(self._path_after(model.epoch))
         if self._best and (self._model is None or self._model() is not model):
-            self._best.value = self._inherited = self._saved_score(model, validate)
+            self._best.value = self._saved_score(model, validate)
+            if logs := _resumed_logs(model, validate, self._best.monitor):
+                self(model, logs)
+            self._inherited = self._best.value
         self._model = weakref.ref(model)
 
     def finish(self, model: "Model") -> None:
@@ -84,7 +94,8 @@ class Checkpoint:
         score, self._inherited = self._inherited, None
         if score is not None:
             warnings.warn(
-                f"kept the earlier {self.path}: no epoch beat its {self.monitor} of {score:.4g}",
+                f"kept the earlier weights in {self.path}: "
+                f"no epoch beat their {self.monitor} of {score:.4g}",
                 stacklevel=5,
             )
 
@@ -119,7 +130,8 @@ class EarlyStopping:
     """Stop when `monitor` has not improved for `patience` epochs.
 
     With `restore`, the model then goes back to the best epoch's variables. A `fit` that runs out
-    of epochs first keeps its last ones. `mode` is "min" or "max", whichever is better; only a name
+    of epochs first keeps its last ones. In a resumed training, the starting weights compete
+    for "val_loss" and "val_accuracy". `mode` is "min" or "max", whichever is better; only a name
     that ends in "loss" or "accuracy" can do without it.
     """
 
@@ -135,6 +147,8 @@ class EarlyStopping:
     def start(self, model: "Model", validate: Callable[[], Logs]) -> None:
         """Forget any earlier `fit`, whose weights must not replace this one's."""
         self.__post_init__()
+        if logs := _resumed_logs(model, validate, self.monitor):
+            self(model, logs)
 
     def __call__(self, model: "Model", logs: Logs) -> bool:
         if self._best.is_beaten(logs):

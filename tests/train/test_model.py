@@ -549,3 +549,14 @@ def test_fine_tuning_leaves_literals_alone_and_scores_one_hot_rows():
     assert [(model.variables[n] != v).any() for n, v in before.items()] == [False, True, True]
     assert history["val_accuracy"] == [pytest.approx(np.mean(model.predict(x).argmax(1) == labels))]
     assert list(tune((x, x), validation=(x, x))) == ["loss", "val_loss"]
+
+
+def test_the_weights_that_training_resumes_from_compete(tmp_path):
+    (x, labels), model, path = samples(200), load(), tmp_path / "best.ms"
+    model.fit((x, labels), 3)
+    start, callbacks = copy.copy(model), [Checkpoint(path, "val_loss"), EarlyStopping(patience=2)]
+    with pytest.warns(UserWarning, match="no epoch beat"):
+        model.fit((x, (labels + 1) % 3), 9, validation=(x, labels), callbacks=callbacks)
+    assert model.epoch == 5
+    same_variables(model, start, 0)
+    same_variables(msjax.load(path), start, 0)
