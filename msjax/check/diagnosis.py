@@ -50,7 +50,7 @@ def explain(
     evidence = _Evidence(worst, leaf)
     causes = itertools.chain(
         ["no gradient was returned; if it is a constant, close over it"] * (results[0] is None),
-        ["each tied element takes the whole gradient, where they must share it"]
+        ["tied elements each take the whole gradient or none, where they must share it"]
         * worst.overcounted,
         evidence.of_values(results, problem.names),
         evidence.of_order(),

@@ -58,3 +58,11 @@ def test_a_sigmoid_that_overflows_fails():
 
     outcome = verify.verify_primitive("SigmoidCrossEntropyWithLogitsGrad", kernel)
     assert [report.ok for report in outcome.reports] == [True, True, False]
+
+
+def test_your_kernel_meets_the_default_bilinear_resize():
+    def kernel(primitive, *inputs):
+        is_wrong = (primitive["method"], primitive["align_corners"]) == ("LINEAR", False)
+        return populate(primitive)(*inputs)[0] * (2 if is_wrong else 1)
+
+    assert not verify.verify_primitive("ResizeGrad", kernel)

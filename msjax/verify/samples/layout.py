@@ -51,6 +51,7 @@ def _resize(draw: Draw) -> Iterator[Case]:
     for method, coordinates in (
         ("NEAREST", "asymmetric"),
         ("NEAREST", "align_corners"),
+        ("LINEAR", "asymmetric"),
         ("LINEAR", "align_corners"),
         ("LINEAR", "half_pixel"),
         ("CUBIC", "asymmetric"),
