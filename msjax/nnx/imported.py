@@ -14,10 +14,12 @@ from jax import Array, lax
 from msjax import schema
 from msjax.errors import ArgumentError, DataError
 from msjax.graph import Graph, Program, export
-from msjax.graph.batch_axes import Axis, find_batch_axes, joined
+from msjax.graph.batch_axes import find_batch_axes
 from msjax.graph.roles import input_bounds, network_variables
 from msjax.graph.steps import needed_for
 from msjax.graph.values import cast, refuse_byte_images, require_within
+from msjax.nnx._grouping import in_groups
+from msjax.ops._sharding import call_sharded
 from msjax.schema.file import Source
 from msjax.schema.primitive import suggestion
 
@@ -104,12 +106,16 @@ class Imported(nnx.Module):
         key = (
             None if self.deterministic else jax.random.key(0) if self.rngs is None else self.rngs()
         )
-        if all(spec.admits(x.shape) for spec, x in zip(specs, data, strict=True)):
-            outputs, statistics = self.program.forward(
-                variables, data, key, self.use_running_average
-            )
-        else:
-            outputs, statistics = self._mapped(variables, data, specs, key)
+        learns = self.learns_statistics and not self.use_running_average
+
+        def run(arrays: Any) -> Any:
+            data, variables, key = arrays
+            forward = partial(self.program.forward, variables, use_running_average=not learns)
+            return in_groups(forward, data, key, specs, self.axes, whole=learns)
+
+        count = len(self.program.roles.predictions)
+        unbatched = range(count, count + len(variables))
+        outputs, statistics = call_sharded(run, (data, variables, key), unbatched)
         for name, value in statistics.items():
             self.variables[name][...] = lax.stop_gradient(value)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -136,54 +142,6 @@ class Imported(nnx.Module):
             x = cast(spec.name, np.asarray(x), spec.dtype)
             require_within(spec.name, x, input_bounds(self.program.graph, tensor, variables))
         return jnp.asarray(x).astype(jax.dtypes.canonicalize_dtype(spec.dtype))
-
-    def _mapped(
-        self, variables: Any, data: list[Array], specs: Any, key: Array | None
-    ) -> tuple[list[Array], dict[str, Array]]:
-        found = self.axes
-        samples = sum(data[0].shape[found.data[0].position :][:1]) if found else 0
-        if found is None or any(
-            x.shape != (*s.shape[: a.position], samples * a.rows, *s.shape[a.position + 1 :])
-            for x, s, a in zip(data, specs, found.data, strict=True)
-        ):
-            free = " with any number of samples" if found else ""
-            raise DataError(
-                f"expected shapes like {[s.shape for s in specs]}{free}, "
-                f"got {[x.shape for x in data]}"
-            )
-        if samples == 0:
-            batch = [
-                jax.ShapeDtypeStruct(s.shape, x.dtype) for s, x in zip(specs, data, strict=True)
-            ]
-            shapes = jax.eval_shape(self.program.predict, variables, batch)
-            pairs = zip(shapes, found.predictions, strict=True)
-            return [
-                lax.slice_in_dim(jnp.zeros_like(y), 0, 0, axis=a.position) for y, a in pairs
-            ], {}
-        groups = (samples - 1) // found.size + 1
-        if self.learns_statistics and not self.use_running_average and samples % found.size != 0:
-            raise DataError(
-                f"batch norm trains on a multiple of {found.size} samples, got {samples}"
-            )
-
-        def grouped(x: Array, axis: Axis) -> Array:
-            size = found.size * axis.rows
-            rows = jnp.arange(groups * size).reshape(groups, size) % x.shape[axis.position]
-            return jnp.moveaxis(x.take(rows, axis.position), axis.position, 0)
-
-        def real(y: Array, axis: Axis) -> Array:
-            rows = samples * axis.rows
-            return lax.dynamic_slice_in_dim(joined(y, axis), 0, rows, axis.position)
-
-        keys = None if key is None else jax.random.split(key, groups)
-        run = jax.vmap(
-            partial(self.program.forward, use_running_average=self.use_running_average),
-            (None, 0, 0),
-        )
-        outputs, statistics = run(variables, list(map(grouped, data, found.data)), keys)
-        return list(map(real, outputs, found.predictions)), {
-            n: v.mean(0) for n, v in statistics.items()
-        }
 
     def save(self, path: str | os.PathLike[str], *, inference: bool = False) -> None:
         """Write the file with the current variables, whole or for inference alone."""

@@ -97,7 +97,10 @@ class LSTM(nnx.Module):
     def from_torch(
         cls, state_dict: Mapping[str, Any], time_major: bool = False, **options: Any
     ) -> "LSTM":
-        """From the `state_dict` of a `torch.nn.LSTM`, as arrays or CPU tensors."""
+        """From the `state_dict` of a `torch.nn.LSTM`, as arrays or CPU tensors.
+
+        The layer takes the batch first, unless `time_major`.
+        """
         if not isinstance(state_dict, Mapping):
             raise ArgumentError(f"expected `lstm.state_dict()`, got {type(state_dict).__name__}")
         arrays = {name: _copied(value) for name, value in state_dict.items()}
@@ -117,7 +120,7 @@ class LSTM(nnx.Module):
             time_major=time_major,
             **options,
         )
-        expected = {name: array.shape for name, array in layer.to_torch().items()}
+        expected = {name: array.shape for name, array in layer._parameters().items()}
         if expected != (got := {name: array.shape for name, array in arrays.items()}):
             raise ArgumentError(
                 f"this is no torch.nn.LSTM's state_dict: one with that weight_ih_l0 has {expected}"
@@ -129,7 +132,10 @@ class LSTM(nnx.Module):
 
     def to_torch(self) -> dict[str, np.ndarray]:
         """The `state_dict` of the same `torch.nn.LSTM`, as NumPy arrays."""
-        return {n: np.array(p[...]) for n, p in vars(self).items() if isinstance(p, nnx.Param)}
+        return {name: np.array(array) for name, array in self._parameters().items()}
+
+    def _parameters(self) -> dict[str, Array]:
+        return {name: p[...] for name, p in vars(self).items() if isinstance(p, nnx.Param)}
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """For `nnx.view`."""

@@ -308,3 +308,27 @@ def test_modules_from_one_file_are_one_kind_of_pytree():
         mean, x = jax.tree.map(lambda a, b: (a + b) / 2, first, second), jnp.ones((3, 7))
         assert_close(mean(x), first(x))
     assert first(jnp.ones((0, 7))).shape == (0, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "copies"), [("mlp_bn1d", 2), ("mlp_dropout", 2), ("text_lstm", 1)]
+)
+def test_a_loaded_module_trains_on_a_sharded_batch(name, copies):
+    x, mesh = (
+        np.concatenate([golden_batches(name)[0][0]] * copies),
+        jax.make_mesh((2,), ("batch",), devices=jax.devices()[:2]),
+    )
+
+    def step(x):
+        module = layers.load(model_path(name))
+        module.train()
+        return nnx.jit(nnx.grad(lambda m, x: (m(x) ** 2).sum()))(module, x), nnx.state(
+            module, nnx.BatchStat
+        )
+
+    assert_close(step(jax.device_put(x, jax.NamedSharding(mesh, jax.P("batch")))), step(x), 1e-4)
+
+
+def test_an_lstm_from_torch_can_be_abstract():
+    weights = layers.LSTM(3, 4, rngs=nnx.Rngs(0)).to_torch()
+    assert nnx.eval_shape(lambda: layers.LSTM.from_torch(weights)).weight_ih_l0.shape == (16, 3)
