@@ -1,5 +1,6 @@
 """`msjax train`, `eval`, `run` and `export`."""
 
+import math
 import os
 import signal
 import warnings
@@ -130,6 +131,9 @@ def evaluate(
     loaded = _load(model)
     measures = loaded.evaluate(_read(data, loaded.inputs, "test", scale, pad))
     show_json(measures) if as_json else say("  ".join(f"{n} {v:.4f}" for n, v in measures.items()))
+    if not math.isfinite(measures.get("loss", 0)):
+        complain("the loss is not finite: look for NaN or huge values in the data")
+        raise typer.Exit(1)
 
 
 def run(

@@ -39,7 +39,8 @@ def show_table(
 
 
 def show_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
+    strict = json.loads(json.dumps(value), parse_constant=str)  # JSON has no NaN
+    print(json.dumps(strict, indent=2))
 
 
 def verdict(word: str, ok: bool) -> Text:

@@ -51,23 +51,22 @@ def _turn(callback: Callback) -> int:
     return 2 if isinstance(callback, EarlyStopping) else 0
 
 
-def _resumed_logs(model: "Model", validate: Callable[[], Logs], monitor: str) -> Logs | None:
-    """The entries for the epoch that training resumes from, if they have a score to beat."""
-    logs = validate() if model.epoch else {}
-    return logs if math.isfinite(logs.get(monitor, math.nan)) else None
+def _competes(model: "Model", logs: Logs, monitor: str) -> bool:
+    """Whether training resumes from an epoch that has a score to beat."""
+    return model.epoch > 0 and math.isfinite(logs.get(monitor, math.nan))
 
 
 @dataclass
 class Checkpoint:
     """Save to `path` after each epoch, or with `monitor` after each best one so far.
 
-    It runs after `StepDecay` and your callbacks, so the file has the next epoch's rate. The best
-    score lasts from one `fit` to the next, as long as the model is the same. `mode` is as for
-    `EarlyStopping`. "{epoch}" or "{epoch:03}" in `path` gives each epoch a file of its own.
+    It runs after `StepDecay` and your callbacks, so the file has the next epoch's rate. `mode` is
+    as for `EarlyStopping`. "{epoch}" or "{epoch:03}" in `path` gives each epoch a file of its own.
 
     With "val_loss" or "val_accuracy", an epoch must also beat a file of this network that is
-    already there, and the weights that a resumed training starts from; a warning says if none
-    does. Otherwise the first epoch replaces the file.
+    already there, and the weights that a resumed training starts from. Each `fit` scores them on
+    its own validation data. Any other best score lasts as long as the model is the same. A warning
+    says if no epoch beat the earlier weights.
     """
 
     path: str | os.PathLike[str]
@@ -77,16 +76,25 @@ class Checkpoint:
     def __post_init__(self) -> None:
         self._best = Best(self.monitor, self.mode) if self.monitor else None
         self._inherited: float | None = None  # an earlier run's score, until an epoch beats it
+        self._file = os.fspath(self.path)  # where the best weights are
         self._model: weakref.ref[Model] | None = None
 
     def start(self, model: "Model", validate: Callable[[], Logs]) -> None:
-        """Refuse a path that cannot be written, and forget another model's best score."""
+        """Refuse a path that cannot be written, and find the score to beat."""
         require_writable(self._path_after(model.epoch))
-        if self._best and (self._model is None or self._model() is not model):
+        if self._best is None:
+            return
+        if self._model is None or self._model() is not model:
+            self._best.value, self._file = None, os.fspath(self.path)
+        known, logs = self._best.value, validate()
+        if self.monitor in logs:
             self._best.value = self._saved_score(model, validate)
-            if logs := _resumed_logs(model, validate, self._best.monitor):
+            if _competes(model, logs, self._best.monitor):
                 self(model, logs)
-            self._inherited = self._best.value
+            # The score that it knew shows the same data, as in a loop of short fits.
+            self._inherited = None if self._best.value == known else self._best.value
+        else:
+            self._inherited = known
         self._model = weakref.ref(model)
 
     def finish(self, model: "Model") -> None:
@@ -94,7 +102,7 @@ class Checkpoint:
         score, self._inherited = self._inherited, None
         if score is not None:
             warnings.warn(
-                f"kept the earlier weights in {self.path}: "
+                f"kept the earlier weights in {self._file}: "
                 f"no epoch beat their {self.monitor} of {score:.4g}",
                 stacklevel=5,
             )
@@ -106,7 +114,7 @@ class Checkpoint:
         """The validation score of the file's weights, if there is one to beat."""
         state = model.state
         try:
-            saved = Graph(read(self.path)).initial_variables()
+            saved = Graph(read(self._file)).initial_variables()
             if set(saved) != set(model.variables):
                 return None
             model.variables.update(saved)
@@ -120,7 +128,8 @@ class Checkpoint:
 
     def __call__(self, model: "Model", logs: Logs) -> None:
         if self._best is None or self._best.is_beaten(logs):
-            model.save(self._path_after(model.epoch))
+            self._file = self._path_after(model.epoch)
+            model.save(self._file)
             if self._best:
                 self._best.value, self._inherited = logs[self._best.monitor], None
 
@@ -147,7 +156,7 @@ class EarlyStopping:
     def start(self, model: "Model", validate: Callable[[], Logs]) -> None:
         """Forget any earlier `fit`, whose weights must not replace this one's."""
         self.__post_init__()
-        if logs := _resumed_logs(model, validate, self.monitor):
+        if model.epoch and _competes(model, logs := validate(), self.monitor):
             self(model, logs)
 
     def __call__(self, model: "Model", logs: Logs) -> bool:

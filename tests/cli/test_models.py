@@ -193,3 +193,9 @@ def test_the_best_epoch_is_kept_and_patience_ends_training(folder):
         json.loads(command("inspect", f, "--json").stdout) for f in ("best.ms", "last.ms")
     )
     assert best["progress"]["epoch"] == np.argmin(losses) + 1 == last["progress"]["epoch"] - 2
+
+
+def test_a_loss_of_nan_fails_in_valid_json(folder):
+    np.savez("nan.npz", x=np.full((10, 7), np.nan), y=np.zeros(10, int))
+    result = command("eval", model_path("mlp_bn1d"), "nan.npz", "--json")
+    assert (result.returncode, json.loads(result.stdout)["loss"]) == (1, "NaN")

@@ -560,3 +560,12 @@ def test_the_weights_that_training_resumes_from_compete(tmp_path):
     assert model.epoch == 5
     same_variables(model, start, 0)
     same_variables(msjax.load(path), start, 0)
+
+
+@pytest.mark.parametrize("name", ["best.ms", "{epoch}.ms"])
+def test_a_reused_checkpoint_goes_by_the_new_validation_data(tmp_path, name):
+    (x, labels), model = samples(200), load()
+    callbacks, second = [Checkpoint(tmp_path / name, "val_loss")], (x, (labels + 1) % 3)
+    model.fit((x, labels), 6, validation=(x, labels), callbacks=callbacks)
+    model.fit(second, validation=second, callbacks=callbacks)
+    same_variables(msjax.load(tmp_path / name.format(epoch=7)), model, 0)
