@@ -67,11 +67,11 @@ class _Evidence:
         self._bounds, self._wrong = comparison.bounds[leaf], comparison.wrong[leaf]
         self._relative = typical(self._bounds) / (typical(magnitude(self._want)) or 1)
 
-    def _is(self, guess: np.ndarray, scale: float = 1) -> bool:
+    def _is(self, guess: np.ndarray) -> bool:
         """Whether the kernel computed `guess`."""
         if guess.shape != self._got.shape or self._relative > 0.5:  # or any guess would fit
             return False
-        allowed = scale * self._bounds + self._relative * abs(guess)
+        allowed = self._bounds + self._relative * abs(guess)
         return bool((abs(self._got - guess) <= allowed).all())
 
     def of_values(self, results: list[Any], names: list[str]) -> Iterator[str]:
@@ -88,8 +88,8 @@ class _Evidence:
         if self._is(-want):
             yield "the sign is flipped"
         factor = _factor(got, want)
-        is_scaled = abs(factor - 1) > self._relative and _explains(factor, got, want)
-        if is_scaled and self._is(factor * want, abs(factor)):
+        fits = abs(got - factor * want) <= max(abs(factor), 1) * self._bounds
+        if fits.all() and _explains(factor, got, want):
             yield f"it is off by a constant factor of {factor:.6g}{self._named(factor)}"
         for name, other in zip(names, self._comparison.want, strict=True):
             if other is not want and self._is(other):

@@ -209,8 +209,11 @@ def without_cover(
             abs(oracle.gradient([a / 64 for a in arrays], cotangents)[leaf]),
             abs(_alone_shrunk(oracle, arrays, cotangents, leaf)),
         )
-        tripled = oracle.gradient(arrays, [3 * c for c in cotangents])[leaf]
-        alike &= (nearer <= 64 * abs(w)) & (abs(tripled - 3 * w) <= 1e-9 * abs(w))
+        # The oracle's own noise comes in whole units, so it cannot follow an irrational factor.
+        scaled = oracle.gradient(
+            [a * (1 + np.pi * NUDGE) for a in arrays], [np.e * c for c in cotangents]
+        )[leaf]
+        alike &= (nearer <= 64 * abs(w)) & (abs(scaled - np.e * w) <= 1e-5 * abs(w))
         if alike.sum() >= max(_SAMPLES, hidden.sum() / 2):
             tightened[leaf] = np.where(alike, own, bounds[leaf])
     return tightened

@@ -74,13 +74,17 @@ def select(patterns: Iterable[str] = ()) -> list[str]:
     for pattern in patterns:
         found = [name for name in CASES if pattern.lower() == name.lower()]
         found = found or [name for name in CASES if pattern.lower() in name.lower()]
-        found += ["ActivationGrad"] * (pattern.upper().removesuffix("GRAD") in KINDS)
+        found += ["ActivationGrad"] * _is_activation(pattern)
         if not found:
             raise PrimitiveError(
                 f"no gradient primitive matches {pattern!r}{suggestion(pattern, CASES)}"
             )
         chosen.update(found)
     return sorted(chosen or CASES)
+
+
+def _is_activation(name: str) -> bool:
+    return name.upper().removesuffix("GRAD") in KINDS
 
 
 def verify_primitives(
@@ -120,7 +124,8 @@ def verify_primitive(
     Each of the `rounds` draws the cases with new sizes and values.
     """
     if name not in CASES:
-        raise PrimitiveError(f"{name!r} is no gradient primitive{suggestion(name, CASES)}")
+        hint = "; use 'ActivationGrad'" if _is_activation(name) else suggestion(name, CASES)
+        raise PrimitiveError(f"{name!r} is no gradient primitive{hint}")
     if dtype not in DTYPES:
         raise ArgumentError(f"expected a dtype of {', '.join(DTYPES)}; got {dtype!r}")
     if rounds < 1 or seed < 0:

@@ -123,3 +123,11 @@ def test_an_error_on_an_edge_input_names_the_edge(rng):
 
     with pytest.raises(ValueError, match="the one with infinities"):
         check_gradient(jnp.tanh, (normal(rng, 50),), backward=backward, edges=True)
+
+
+def test_the_oracles_noise_is_no_tiny_gradient():
+    def causal(q, k, v):
+        return jax.nn.softmax(jnp.where(np.tri(32, dtype=bool), q @ k.T / 8, -jnp.inf)) @ v
+
+    args = tuple(np.random.default_rng(6).standard_normal((3, 32, 64)).astype("float32"))
+    assert check_gradient(causal, args, candidate=causal, edges=["ties"]).ok

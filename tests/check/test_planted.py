@@ -2,6 +2,7 @@
 
 import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -49,3 +50,12 @@ def test_a_failure_shows_the_digits_that_differ():
     report = check_gradient(jnp.sin, (x,), backward=lambda dy, x: dy * np.cos(x) * (1 + 1e-8))
     got, want = re.search(r"got (\S+), want (\S+)", str(report)).groups()
     assert float(got) / float(want) - 1 == pytest.approx(1e-8, rel=0.1)
+
+
+def test_a_factor_is_named_under_a_wide_tolerance():
+    def loss(z):
+        return -jax.nn.log_softmax(z)[:, 0].mean()
+
+    z = (np.random.default_rng(0).standard_normal((32, 1000)) * 2).astype(jnp.bfloat16)
+    report = check_gradient(loss, (z,), candidate=lambda z: loss(z.astype("float32")) * 27 / 32)
+    assert "constant factor of 0.84" in str(report)
