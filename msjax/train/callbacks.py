@@ -140,7 +140,10 @@ class EarlyStopping:
 
     With `restore`, the model then goes back to the best epoch's variables. A `fit` that runs out
     of epochs first keeps its last ones. In a resumed training, the starting weights compete
-    for "val_loss" and "val_accuracy". `mode` is "min" or "max", whichever is better; only a name
+    for "val_loss" and "val_accuracy", with the rate that this training started at. The counts
+    of steps and epochs never go back.
+
+    `mode` is "min" or "max", whichever is better; only a name
     that ends in "loss" or "accuracy" can do without it.
     """
 
