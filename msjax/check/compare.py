@@ -46,7 +46,7 @@ def compare(
         tried.append(bounds)
         if not _any(_beyond(got, want, bounds)):
             break
-    bounds = without_cover(oracle, arrays, cotangents, got, want, bounds, precision)
+    bounds = without_cover(oracle, arrays, cotangents, got, want, bounds, precision, rng)
     differs = _beyond(got, want, bounds)
 
     # Autodiff can be wrong at single points, so agreeing with it there is not enough.

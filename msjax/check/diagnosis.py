@@ -134,6 +134,9 @@ class _Evidence:
         if count == 1 < wrong.size:
             yield f"one element alone is wrong{how}: look at the indexing there"
 
+        if not want.any():
+            yield "it is not zero where the true gradient is: look for a missing mask or branch"
+
         inner = wrong
         for axis, size in enumerate(wrong.shape):
             hit = np.flatnonzero(np.moveaxis(wrong, axis, 0).reshape(size, -1).any(1))
@@ -141,7 +144,7 @@ class _Evidence:
                 block = size // gates
                 if (
                     size % gates == 0
-                    and len(hit) > max(block / 2, 1)
+                    and len(hit) > max(0.75 * block, 1)
                     and hit[0] // block == hit[-1] // block
                 ):
                     yield (
@@ -160,6 +163,8 @@ class _Evidence:
             and wrong.mean() > 0.3
         ):
             yield f"small errors everywhere: {_DIFFUSE}"
+        if how and wrong.mean() > 0.9:
+            yield f"nearly every element is wrong{how}"
         if how:
             yield f"some elements are wrong{how}: look at a mask or a branch"
 

@@ -149,6 +149,10 @@ def _flipped(cotangents: Arrays, rng: np.random.Generator) -> Arrays:
     return [c * _signs(c, rng) for c in cotangents]
 
 
+def _nudged(arrays: Arrays, rng: np.random.Generator) -> Arrays:
+    return [array * (1 + NUDGE * rng.uniform(-1, 1, array.shape)) for array in arrays]
+
+
 def _signs(like: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return rng.integers(0, 2, like.shape, np.int8) * 2.0 - 1
 
@@ -185,6 +189,7 @@ def without_cover(
     want: Arrays,
     bounds: Arrays,
     precision: Precision,
+    rng: np.random.Generator,
 ) -> Arrays:
     """Tighten the bounds of tiny elements that are all off by one factor, which rounding is not.
 
@@ -209,11 +214,13 @@ def without_cover(
             abs(oracle.gradient([a / 64 for a in arrays], cotangents)[leaf]),
             abs(_alone_shrunk(oracle, arrays, cotangents, leaf)),
         )
-        # The oracle's own noise comes in whole units, so it cannot follow an irrational factor.
-        scaled = oracle.gradient(
-            [a * (1 + np.pi * NUDGE) for a in arrays], [np.e * c for c in cotangents]
-        )[leaf]
-        alike &= (nearer <= 64 * abs(w)) & (abs(scaled - np.e * w) <= 1e-5 * abs(w))
+        alike &= nearer <= 64 * abs(w)
+        for _ in range(2):
+            # The oracle's own noise comes in whole units, so it cannot follow a factor of e.
+            shaken = oracle.gradient(
+                _nudged(arrays, rng), _nudged([np.e * c for c in cotangents], rng)
+            )
+            alike &= abs(shaken[leaf] / np.e - w) <= 256 * NUDGE * abs(w)
         if alike.sum() >= max(_SAMPLES, hidden.sum() / 2):
             tightened[leaf] = np.where(alike, own, bounds[leaf])
     return tightened

@@ -131,3 +131,13 @@ def test_the_oracles_noise_is_no_tiny_gradient():
 
     args = tuple(np.random.default_rng(6).standard_normal((3, 32, 64)).astype("float32"))
     assert check_gradient(causal, args, candidate=causal, edges=["ties"]).ok
+
+
+def test_a_row_that_is_a_multiple_of_one_cancelling_sum():
+    def normed(x):
+        return jax.nn.relu(x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5))
+
+    x, dy = np.random.default_rng(0).normal(size=(2, 8, 64)).astype("float32")
+    y = np.asarray(normed(x))
+    dy[0] -= y[0] * (dy[0] @ y[0] - 1e-4) / (y[0] @ y[0])
+    assert check_gradient(normed, (x,), recorded=(dy, jax.vjp(normed, x)[1](dy))).ok

@@ -59,3 +59,9 @@ def test_a_factor_is_named_under_a_wide_tolerance():
     z = (np.random.default_rng(0).standard_normal((32, 1000)) * 2).astype(jnp.bfloat16)
     report = check_gradient(loss, (z,), candidate=lambda z: loss(z.astype("float32")) * 27 / 32)
     assert "constant factor of 0.84" in str(report)
+
+
+def test_a_forgotten_mask_is_no_gate(rng):
+    z, mask = rng.normal(size=(32, 10)).astype("float32"), np.arange(32)[:, None] < 24
+    report = check_gradient(lambda z: jnp.sin(z) * mask, (z,), candidate=jnp.sin)
+    assert "a missing mask" in str(report)
