@@ -267,7 +267,7 @@ def test_a_resized_head_is_saved_only_for_inference(tmp_path, rng):
         normal(rng, 8, 28, 20, 1),
     )
     module.variables["9.weight"] = nnx.Param(jnp.asarray(normal(rng, 3, 32)))
-    module.variables["9.bias"] = nnx.Param(jnp.zeros(3))
+    module.variables["9.bias"].set_value(jnp.zeros(3))
     module.save(path, inference=True)
     with pytest.raises(MsjaxError, match=r"has shape \(10, 32\) in the file"):
         module.save(path)
