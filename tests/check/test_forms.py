@@ -10,6 +10,8 @@ from jax import lax
 from msjax import MsjaxError, assert_gradient, check_gradient, ops
 from tests.helpers import normal
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 X = normal(np.random.default_rng(0), 6, 5)
 
 

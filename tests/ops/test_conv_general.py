@@ -10,6 +10,8 @@ from jax import lax
 from msjax import ops
 from tests.helpers import assert_close, normal, value_and_gradients
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 
 @settings(max_examples=30)
 @given(st.data())

@@ -9,6 +9,8 @@ from msjax.schema import TensorSpec
 from tests.helpers import Builder, assert_close, run_in_lite
 from tests.populate.forward_cases import CASES, WANTED
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 
 def one_node(primitive, inputs, outputs):
     graph = Builder()
