@@ -87,6 +87,8 @@ def entries(name, value):
     for member, method in vars(value).items():
         if member.startswith("_") and not (member == "__call__" and method.__doc__):
             continue
+        if inspect.isfunction(method) and method.__module__.startswith("flax"):
+            continue  # `nnx.tabulate` copies inherited methods into the class
         if inspect.isfunction(method) or isinstance(method, classmethod):
             found.append(entry(f"**`{call(f'{name}.{member}', getattr(value, member))}`**", method))
         elif isinstance(method, property | cached_property):
