@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from msjax.check import stress
+from msjax.check import calling, stress
 from msjax.check.report import Finding, Report, Verdict
 from msjax.check.subject import Subject
 from msjax.errors import ArgumentError
@@ -120,27 +120,20 @@ def _check(
     variants: Callable[[Subject], Iterable[tuple[str, Subject]]],
     shrink: bool,
 ) -> Report:
-    report, notes = check(subject), []
+    with calling.order_noted(subject):
+        report = check(subject)
+    notes = list(calling.mistakes(subject, check)) if report.verdict is Verdict.FAIL else []
     subject = subject._replace(by_differences=report.oracle == "differences")
     if report.ok:
         for label, variant in variants(subject):
             other = _check_variant(label, variant, check)
             notes.append(f"{label}: {other.verdict}")
             if other.verdict is Verdict.FAIL:
-                subject, report = variant, _named_like(report, other, label)
+                subject, report = variant, dataclasses.replace(other, name=f"{report.name} {label}")
                 break
     if shrink and report.verdict is Verdict.FAIL:
         notes.append(stress.smallest_failure(subject, check))
     return dataclasses.replace(report, notes=(*report.notes, *notes))
-
-
-def _named_like(plain: Report, variant: Report, label: str) -> Report:
-    """A transformed function has lost the names of its parameters."""
-    findings = variant.findings
-    if len(findings) == len(plain.findings):
-        pairs = zip(findings, plain.findings, strict=True)
-        findings = tuple(dataclasses.replace(new, name=old.name) for new, old in pairs)
-    return dataclasses.replace(variant, name=f"{plain.name} {label}", findings=findings)
 
 
 def _check_variant(label: str, variant: Subject, check: Callable[[Subject], Report]) -> Report:

@@ -41,9 +41,7 @@ def compare(
         np.where((abs(w) > largest) & (g * w == np.inf), w, g)
         for g, w in zip(got, want, strict=True)
     ]
-    tried = []
-    for bounds in tolerances(oracle, arrays, cotangents, want, precision, rng):
-        tried.append(bounds)
+    for bounds, drifts in tolerances(oracle, arrays, cotangents, want, precision, rng):  # noqa: B007
         if not _any(_beyond(got, want, bounds)):
             break
     bounds = without_cover(oracle, arrays, cotangents, got, want, bounds, precision, rng)
@@ -75,14 +73,13 @@ def compare(
         # Rounding may have carried the kernel across a kink that the exact values just miss.
         # Infinities tie too, which only finite values in their place can show.
         finite = [np.where(np.isinf(a), np.copysign(_NEAR_INFINITY, a), a) for a in arrays]
-        # Past the second, bounds hold the reference's own rounding, and so part of any jump.
         rounded = Neighbourhood(
             oracle,
             finite,
             cotangents,
             bounds,
             precision.of_inputs,
-            drifts=tried[:2][-1],
+            drifts=drifts,
             reach=2**-10,
         )
         left = rounded.explore(got, wrong, rng)

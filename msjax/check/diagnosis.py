@@ -74,6 +74,10 @@ class _Evidence:
         allowed = self._bounds + self._relative * abs(guess)
         return bool((abs(self._got - guess) <= allowed).all())
 
+    def _is_within(self, share: float) -> bool:
+        size = magnitude(self._want)
+        return bool((abs(self._got - self._want) <= share * (size + typical(size))).all())
+
     def of_values(self, results: list[Any], names: list[str]) -> Iterator[str]:
         got, want = self._got, self._want
         if not np.isfinite(got[self._wrong]).all():
@@ -118,6 +122,8 @@ class _Evidence:
         """`count` elements were wrong under some cotangent."""
         wrong, got, want = self._wrong, self._got[self._wrong], self._want[self._wrong]
         excess = abs(self._got - self._want) / self._bounds
+        if self._relative < 1e-7 and self._is_within(1e-5) and wrong.mean() > 0.3:
+            yield "the errors are those of float32: look for a float variable, constant or function"
         if np.median(excess[wrong]) < 3 and (excess[~wrong] > 1 / 3).sum() > wrong.sum() / 2:
             yield f"errors are widespread, and only the largest exceed the tolerance: {_DIFFUSE}"
         factor = _factor(got, want)
@@ -136,6 +142,10 @@ class _Evidence:
 
         if not want.any():
             yield "it is not zero where the true gradient is: look for a missing mask or branch"
+
+        for rows, where in (wrong.reshape(1, -1), ""), (np.atleast_2d(wrong), " of each row"):
+            if tail := _tail(rows):
+                yield f"only the last {tail} elements{where} are wrong{how}: a loop's remainder"
 
         inner = wrong
         for axis, size in enumerate(wrong.shape):
@@ -167,6 +177,13 @@ class _Evidence:
             yield f"nearly every element is wrong{how}"
         if how:
             yield f"some elements are wrong{how}: look at a mask or a branch"
+
+
+def _tail(wrong: np.ndarray) -> int:
+    """How many elements at the end of each row are wrong, if a loop over vectors leaves those."""
+    size = wrong.shape[-1]
+    tails = {size % width for width in (4, 8, 16, 32, 64) if size > 2 * width} - {0, 1}
+    return next((n for n in tails if (wrong == (np.arange(size) >= size - n)).all()), 0)
 
 
 def _factor(got: np.ndarray, want: np.ndarray) -> float:

@@ -60,9 +60,14 @@ def judge(
 
     verdict = Verdict.worst(*(finding.verdict for finding in findings))
     if verdict.ok and not any(map(_is_visible, comparisons)):
-        note = "the true gradient is zero up to rounding, which a broken kernel could return too"
+        note = (
+            "a gradient of zeros would pass too: the true one is zero, or no larger than what "
+            "rounding does to it; try other arguments, or a wider dtype"
+        )
         return report(Verdict.INCONCLUSIVE, findings, note)
     notes = []
+    if verdict is Verdict.FAIL and _varies(results[0], backward(cotangents[0])):
+        notes.append("the same call gives other results: look for a buffer that is not zeroed")
     if any(array.dtype.itemsize > precision.dtype.itemsize for array in problem.arrays):
         notes.append(f"the tolerances are those of {precision.dtype}")
     if any(
@@ -70,6 +75,14 @@ def judge(
     ):
         notes.append("a large error passes where the gradient cancels, or amplifies rounding")
     return report(verdict, findings, *notes)
+
+
+def _varies(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether two calls differ by more than the order of a parallel sum explains."""
+    pairs = (_wide(pair) for pair in zip(first, second, strict=True) if pair[0] is not None)
+    return any(
+        not np.allclose(a, b, 0.05, 0.05 * typical(magnitude(a)), equal_nan=True) for a, b in pairs
+    )
 
 
 def _is_visible(comparison: Comparison) -> bool:

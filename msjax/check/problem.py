@@ -31,7 +31,9 @@ def to_numpy(value: Any) -> np.ndarray:
 class Problem:
     """Only floating-point leaves are differentiated. All other leaves are passed as they are."""
 
-    def __init__(self, function: Callable[..., Any], args: Sequence[Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], args: Sequence[Any], names: Sequence[str] = ()
+    ) -> None:
         if not isinstance(args, tuple | list):
             raise ArgumentError(f"args must be a tuple of arguments, got {type(args).__name__}")
         self.function, self.args = function, tuple(args)
@@ -43,7 +45,7 @@ class Problem:
             np.asarray(jnp.asarray(leaf) if type(leaf) is float else leaf)
             for leaf in (self._leaves[i] for i in self.positions)
         ]
-        names = _parameter_names(function, len(self.args))
+        self._argument_names = names = names or parameter_names(function, len(self.args))
         self.names = [
             names[path[0].idx] + jax.tree_util.keystr(path[1:])
             for path, _ in (paths[i] for i in self.positions)
@@ -66,7 +68,8 @@ class Problem:
         return self.with_arrays(arrays)
 
     def with_arrays(self, arrays: Arrays) -> "Problem":
-        return Problem(self.function, self.arguments([self.native(array) for array in arrays]))
+        args = self.arguments([self.native(array) for array in arrays])
+        return Problem(self.function, args, self._argument_names)
 
     def native(self, array: Any) -> Any:
         """A fresh array of the kind that the user passed: a kernel may write into its inputs."""
@@ -100,17 +103,11 @@ class Problem:
         """One gradient per floating-point leaf, from a tuple with one per argument."""
         if len(self.args) == 1 and type(gradients) not in (tuple, list):
             gradients = (gradients,)
-        if not isinstance(gradients, tuple | list) or len(gradients) != len(self.args):
-            count = (
-                len(gradients)
-                if isinstance(gradients, tuple | list)
-                else None
-                if gradients is None
-                else 1
-            )
-            raise MalformedGradients(
-                f"expected {len(self.args)} gradients, one per argument; got {count}"
-            )
+        expected = f"expected {len(self.args)} gradients, one per argument"
+        if not isinstance(gradients, tuple | list):
+            raise MalformedGradients(f"{expected}, in a tuple; got {type(gradients).__name__}")
+        if len(gradients) != len(self.args):
+            raise MalformedGradients(f"{expected}; got {len(gradients)}")
         leaves: list[Any] = []
         tree: Any
         for number, (tree, gradient) in enumerate(
@@ -148,10 +145,10 @@ def _refuse_complex(leaves: list[Any]) -> None:
         raise ArgumentError("complex arrays are not supported; use real and imaginary parts")
 
 
-def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
+def parameter_names(function: Callable[..., Any], count: int) -> list[str]:
     try:
         parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # a built-in may have no signature
+    except (TypeError, ValueError):  # a built-in may have no signature
         return [f"args[{i}]" for i in range(count)]
     names = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
     return [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]

@@ -28,7 +28,7 @@ TRANSFORMATIONS = ("jit", "vmap", "second_order")
 def variants(
     subject: Subject, edges: Collection[str], under: Collection[str], seed: int
 ) -> Iterator[tuple[str, Subject]]:
-    problem = Problem(subject.reference, subject.args)
+    problem = subject.problem()
     if edges:
         for edge, arrays in _edge_inputs(problem.arrays, np.random.default_rng(seed)):
             if edge in edges:
@@ -75,8 +75,8 @@ def _transformed(
 
     def both(transform: Callable[[Any], Any], args: Any = arrays) -> Subject:
         if subject.by_differences:
-            return Subject(transform(tested), args, by_differences=True)
-        return Subject(transform(reference), args, candidate=transform(tested))
+            return Subject(transform(tested), args, by_differences=True, names=problem.names)
+        return Subject(transform(reference), args, candidate=transform(tested), names=problem.names)
 
     if "jit" in under:
         yield "under jit", both(jax.jit)
@@ -156,7 +156,7 @@ def smallest_failure(subject: Subject, check: Callable[[Subject], Report]) -> st
             subject = smaller
         else:
             stuck.add(max(sizes))
-    problem = Problem(subject.reference, subject.args)
+    problem = subject.problem()
     shapes = (
         f"{name}[{', '.join(f':{size}' for size in array.shape)}]"
         for name, array in zip(problem.names, problem.arrays, strict=True)

@@ -21,7 +21,7 @@ from msjax.errors import ArgumentError
 
 
 class Subject(NamedTuple):
-    """The fields are the arguments of `check_gradient`, and whether to skip autodiff's oracle."""
+    """The first fields are the arguments of `check_gradient`."""
 
     reference: Callable[..., Any]
     args: Sequence[Any]
@@ -29,7 +29,11 @@ class Subject(NamedTuple):
     forward: Callable[..., Any] | None = None
     candidate: Callable[..., Any] | None = None
     recorded: tuple[Any, Sequence[Any]] | None = None
-    by_differences: bool = False
+    by_differences: bool = False  # skip autodiff's oracle
+    names: Sequence[str] = ()  # of the arguments, which a transformed function has lost
+
+    def problem(self) -> Problem:
+        return Problem(self.reference, self.args, self.names)
 
     @property
     def tests_own_rules(self) -> bool:
@@ -43,7 +47,7 @@ class Subject(NamedTuple):
         name = getattr(getattr(self.reference, "func", self.reference), "__name__", "function")
         # A GPU's default precision, TF32, would look like a mistake.
         with jax.default_matmul_precision("highest"):
-            problem = self._problem()
+            problem = self._in_working_dtypes()
             check = self._against_itself if self.tests_own_rules else self._against_reference
             report = check(name, problem, seed, count)
             if report.ok and not (self.backward or self.recorded) and self._rule_drifts(problem):
@@ -109,9 +113,9 @@ class Subject(NamedTuple):
         except (ValueError, TypeError, NotImplementedError):  # a callback, or a `while`
             return None
 
-    def _problem(self) -> Problem:
+    def _in_working_dtypes(self) -> Problem:
         """Float64 arguments count as float32 if the code under test is JAX without x64."""
-        problem = Problem(self.reference, self.args)
+        problem = self.problem()
         narrow = problem.narrowed()
         if narrow.needs_x64 == problem.needs_x64:
             return problem

@@ -4,7 +4,7 @@ The bound is a multiple of the dtype's rounding error times the size of what was
 starts from the gradient itself, and looks harder at the problem only if that is not met.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -63,8 +63,11 @@ def tolerances(
     want: Arrays,
     precision: Precision,
     rng: np.random.Generator,
-) -> Iterator[Arrays]:
-    """Bounds for each gradient, each at least as wide, and dearer, than the one before."""
+) -> Iterator[tuple[Arrays, Arrays]]:
+    """Bounds for each gradient, each at least as wide, and dearer, than the one before.
+
+    With each comes its smooth part. The reference's own rounding may hold part of a kink's jump.
+    """
 
     def bound(size: np.ndarray) -> np.ndarray:
         return precision.of_terms * size + (
@@ -72,7 +75,8 @@ def tolerances(
         )
 
     sizes = [magnitude(gradient) for gradient in want]
-    yield [bound(size) for size in sizes]
+    bounds = [bound(size) for size in sizes]
+    yield bounds, bounds
 
     # Terms that cancel under this cotangent add up under others with the same magnitudes.
     flipped = [oracle.gradient(arrays, _flipped(cotangents, rng)) for _ in range(_SAMPLES)]
@@ -84,7 +88,7 @@ def tolerances(
         bound(size) + precision.of_inputs * np.maximum(slope, typical(slope))
         for size, slope in zip(sizes, slopes, strict=True)
     ]
-    yield bounds
+    yield bounds, bounds
 
     # A saturated function's slope is a small difference of large values, as in 1 - tanh(x)**2.
     # Nearer the origin the gradient shows how large those values are.
@@ -99,17 +103,18 @@ def tolerances(
         ceiling = max(precision.of_inputs * sizes[index].max(initial=0), noise.max(initial=0))
         noise = np.maximum(_below_jumps(noise, sizes[index]), typical(noise))
         widest.append(bounds[index] + noise + np.minimum(unsaturated, ceiling))
-    yield widest
+    yield widest, bounds
 
     terms = _inner_terms(oracle, arrays, cotangents, precision, rng)
     # An element that cancels entirely is made of terms as inexact as the other elements are.
     cancels = [abs(w) < _ORACLE_NOISE * t for w, t in zip(want, terms, strict=True)]
     shares = (typical(magnitude(b / s)[~c]) for b, s, c in zip(bounds, sizes, cancels, strict=True))
     inexact = min(max(precision.of_terms, *shares), 1 / 16)
-    yield [
+    widest = [
         np.maximum(b, np.where(c, inexact, precision.of_inputs) * t)
         for b, c, t in zip(widest, cancels, terms, strict=True)
     ]
+    yield widest, bounds
 
 
 def _inner_terms(
@@ -124,10 +129,9 @@ def _inner_terms(
 
     def slope(cotangents: Arrays) -> Arrays:
         seed = int(rng.integers(2**32))
-        near, far = (
-            oracle.jittered_gradient(arrays, cotangents, k * NUDGE, growth, seed) for k in (1, 2)
+        return _slopes(
+            lambda k: oracle.jittered_gradient(arrays, cotangents, k * NUDGE, growth, seed)
         )
-        return [(b - a) / NUDGE for a, b in zip(near, far, strict=True)]
 
     # Another algorithm may compute a sum twice, so one that happens to be small is no guide.
     flipped = [_flipped(cotangents, rng) for _ in range(2 * _SAMPLES)]
@@ -160,18 +164,24 @@ def _signs(like: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 def _sensitivity(
     oracle: Oracle, arrays: Arrays, cotangents: Arrays, rng: np.random.Generator
 ) -> Arrays:
-    """The change in the gradient per relative change in the arguments.
-
-    Both points lie on the same side of the arguments, so a kink there does not count.
-    """
+    """The change in the gradient per relative change in the arguments."""
     steps = [
         magnitude(a) * _signs(a, rng) * rng.uniform(0.75, 1.25, a.shape) * NUDGE for a in arrays
     ]
-    near, far = (
-        oracle.gradient([a + k * step for a, step in zip(arrays, steps, strict=True)], cotangents)
-        for k in (1, 2)
-    )
-    return [(b - a) / NUDGE for a, b in zip(near, far, strict=True)]
+    pairs = list(zip(arrays, steps, strict=True))
+    return _slopes(lambda k: oracle.gradient([a + k * step for a, step in pairs], cotangents))
+
+
+def _slopes(gradient_after: Callable[[int], Arrays]) -> Arrays:
+    """The change per nudge. All points lie to one side, so a kink at the start does not count."""
+    near, far = gradient_after(1), gradient_after(2)
+    changes = [abs(b - a) for a, b in zip(near, far, strict=True)]
+    jumps = [change > 2**-10 * abs(b) for change, b in zip(changes, far, strict=True)]
+    if any(jump.any() for jump in jumps):  # a kink lies in one interval, and a slope in both
+        triples = zip(changes, far, gradient_after(3), strict=True)
+        later = [np.fmin(change, abs(c - b)) for change, b, c in triples]
+        changes = list(map(np.where, jumps, later, changes))
+    return [change / NUDGE for change in changes]
 
 
 def _root_mean_square(samples: list[Arrays]) -> Arrays:

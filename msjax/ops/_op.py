@@ -94,6 +94,7 @@ class Kernel(Generic[P, R]):
 class Op(Kernel[P, R]):
     """A kernel with a hand-written backward. The decorated function is its `reference`.
 
+    That has no custom rule, so it is what autodiff is asked in a check.
     `forward` is a faster function with the reference's signature. `record` is like it, but
     returns `(output, saved)`. `backward(cotangent, *arguments)` gives one gradient for each
     positional array; a gradient may be a thunk, which is called only if it is wanted. With
@@ -114,9 +115,12 @@ class Op(Kernel[P, R]):
         self._forward, self._backward = forward or reference, backward
         self._record, self._saves_output = record, saves_output
 
-    def reference(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        """The plain definition, with no custom rule: what autodiff is asked in a check."""
-        return self._call(self._function, *self._split(args, kwargs))
+        @functools.wraps(reference)  # a check's report takes the parameters' names from it
+        def plain(*args: P.args, **kwargs: P.kwargs) -> R:
+            return self._call(reference, *self._split(args, kwargs))
+
+        plain.__qualname__ += ".reference"  # where pickle finds it
+        self.reference = plain
 
     def _run(self, arrays: tuple[Any, ...], options: _Options) -> R:
         leaves, tree = jax.tree.flatten(arrays)

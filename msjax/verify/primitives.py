@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from msjax.check import Report, Verdict, check_gradient
 from msjax.errors import ArgumentError, PrimitiveError
+from msjax.populate import REGISTRY
 from msjax.populate.activation import KINDS
 from msjax.schema.primitive import suggestion
 from msjax.verify.case import CASES, Case, Draw, Kernel
@@ -62,6 +63,9 @@ class Outcome:
             if failures
             else f", worst error {self.error:.1e}"
         )
+        if failures:
+            inputs = REGISTRY[self.primitive].describe_inputs()
+            detail += f"; the kernel's inputs are {inputs}"
         return "\n".join([f"{self.primitive}: {self.verdict}{detail}", *failures])
 
 

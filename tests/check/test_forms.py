@@ -350,7 +350,8 @@ def test_edges_can_be_chosen():
 
 
 @pytest.mark.parametrize(
-    ("size", "shift", "verdict"), [(200, 0, "valid at a kink"), (28, 1, "fail")]
+    ("size", "shift", "verdict"),
+    [(200, 0, "valid at a kink"), (512, 0, "valid at a kink"), (28, 1, "fail"), (512, 1, "fail")],
 )
 def test_a_grid_that_rounds_onto_its_kinks(rng, size, shift, verdict):
     table = jnp.asarray(rng.normal(size=size), "float32")

@@ -1,6 +1,7 @@
 """The benchmark's kernels: every bug is caught, and no correct kernel is blamed."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import pytest
 
 from benchmarks.planted import kernels
 from msjax import check_gradient
+from tests.helpers import normal
 
 CAUSES = {
     "sign": "sign is flipped",
@@ -65,3 +67,32 @@ def test_a_forgotten_mask_is_no_gate(rng):
     z, mask = rng.normal(size=(32, 10)).astype("float32"), np.arange(32)[:, None] < 24
     report = check_gradient(lambda z: jnp.sin(z) * mask, (z,), candidate=jnp.sin)
     assert "a missing mask" in str(report)
+
+
+def test_swapped_parameters_are_named(rng):
+    x, w = normal(rng, 4, 4), normal(rng, 4, 3)
+    report = check_gradient(jnp.sin, (x,), backward=lambda x, dy: dy * np.cos(x))
+    assert "the call is backward(cotangent, x)" in str(report)
+    with pytest.raises(ValueError, match=r"backward\(cotangent, x, w\)"):
+        check_gradient(lambda x, w: x @ w, (x, w), backward=lambda x, w, dy: (dy @ w.T, x.T @ dy))
+    assert not check_gradient(jnp.sin, (x,), backward=lambda dy, x: dy).notes
+
+
+def remainder_skipped(shape, dy, x):
+    dx = (dy * np.cos(x)).reshape(shape)
+    dx[:, dx.shape[1] // 8 * 8 :] = 0
+    return dx.reshape(x.shape)
+
+
+@pytest.mark.parametrize(
+    ("backward", "hint"),
+    [
+        (partial(remainder_skipped, (1, -1)), "the last 7 elements are wrong"),
+        (partial(remainder_skipped, (3, -1)), "the last 5 elements of each row"),
+        (lambda dy, x: dy * np.cos(np.float32(x)), "those of float32"),
+        (lambda dy, x: dy * np.cos(x.ravel("K").reshape(x.shape)), "strides are ignored"),
+        (lambda dy, x, out=np.zeros((3, 37)): np.add(out, dy * np.cos(x), out), "not zeroed"),  # noqa: B008
+    ],
+)
+def test_the_mistakes_of_a_c_kernel_are_named(rng, backward, hint):
+    assert hint in str(check_gradient(jnp.sin, (rng.normal(size=(37, 3)).T,), backward=backward))

@@ -48,7 +48,10 @@ def test_an_activation_selects_its_primitive():
 
 
 def test_a_failure_is_false():
-    assert not verify.verify_primitive("SqrtGrad", lambda primitive, y, dy: dy / y)
+    outcome = verify.verify_primitive("SqrtGrad", lambda primitive, dy, y: dy / y / 2)
+    assert not outcome
+    assert "inputs are y, dy" in str(outcome)
+    assert outcome.reports[0].findings[0].name == "x"
 
 
 def test_a_sigmoid_that_overflows_fails():

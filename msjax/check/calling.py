@@ -1,0 +1,44 @@
+"""Explains a failure by how a backward takes its arguments, where its values show no pattern."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from msjax.check.problem import parameter_names
+from msjax.check.report import Report
+from msjax.check.subject import Subject
+
+
+def mistakes(subject: Subject, check: Callable[[Subject], Report]) -> Iterator[str]:
+    """Notes for the report of a failed check."""
+    if subject.backward is None:
+        return
+    yield from _wrong_order(subject)
+    problem = subject.problem()
+    pairs = zip(problem.names, problem.arrays, strict=True)
+    if strided := [name for name, array in pairs if not array.flags.c_contiguous]:
+        dense = problem.with_arrays([np.array(array, order="C") for array in problem.arrays])
+        if check(subject._replace(args=dense.args)).ok:
+            yield f"it passes on a contiguous copy of {', '.join(strided)}: strides are ignored"
+
+
+@contextmanager
+def order_noted(subject: Subject) -> Iterator[None]:
+    """Arguments in the wrong order may also make the backward raise."""
+    try:
+        yield
+    except Exception as error:
+        for note in _wrong_order(subject):
+            error.add_note(note)
+        raise
+
+
+def _wrong_order(subject: Subject) -> Iterator[str]:
+    if subject.backward is None or not isinstance(subject.args, tuple | list):
+        return
+    (first,) = parameter_names(subject.backward, 1)
+    names = parameter_names(subject.reference, len(subject.args))
+    if first.isidentifier() and first in names:
+        order = ", ".join(["cotangent", *["residuals"] * bool(subject.forward), *names])
+        yield f"the backward's first parameter is {first}, but the call is backward({order})"
