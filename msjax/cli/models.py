@@ -4,45 +4,23 @@ import math
 import os
 import signal
 import warnings
-from collections.abc import Sequence
 from contextlib import suppress
-from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from msjax.cli.data import Data, Pad, Scale, read, require_one_scale
 from msjax.cli.output import AsJson, complain, say, show_json
 from msjax.errors import ArgumentError, DivergenceError, UnsupportedError
 
 if TYPE_CHECKING:
-    from msjax.schema import TensorSpec
     from msjax.train import Model
 
 
-def _number(text: str) -> float:
-    try:
-        return float(Fraction(text))
-    except (ValueError, ArithmeticError):
-        raise typer.BadParameter(f"{text!r} is not a number, such as 0.5 or 1/255") from None
-
-
 ModelPath = Annotated[Path, typer.Argument(help="A .ms file.")]
-Data = Annotated[
-    list[Path],
-    typer.Argument(
-        help="A .npz file, a folder of MNIST-format files, or a .npy, IDX or .bin file per input."
-    ),
-]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
-Scale = Annotated[
-    float | None,
-    typer.Option(parser=_number, metavar="FACTOR", help="Multiply the first input, say by 1/255."),
-]
-Pad = Annotated[
-    int, typer.Option(min=0, max=1024, help="Add this many zeros on each side of the images.")
-]
 
 
 def train(
@@ -77,8 +55,6 @@ def train(
 ) -> None:
     """Train a training file, and save it after each epoch and on Ctrl-C. Train that to resume."""
     _require_writable(output, force, *data, *(validation or ()))
-    if "{epoch" in f"{output}{best}":
-        raise ArgumentError("only Python's `Checkpoint` fills in {epoch}; give one file's name")
     if (best or patience) and not validation:
         raise ArgumentError("--best and --patience go by the validation loss; give --validation")
     if best:
@@ -86,17 +62,23 @@ def train(
         if best.resolve() == output.resolve():
             raise ArgumentError("--best needs another file than --output, which has the last epoch")
     loaded = _load(model, seed=seed)
-    from msjax.train import Checkpoint, EarlyStopping, StepDecay
+    from msjax.train.callbacks import PATH_FIELD, Checkpoint, EarlyStopping, StepDecay
 
+    if field := PATH_FIELD.search(f"{output} {best}"):
+        raise ArgumentError(f"only Python's `Checkpoint` fills in {field[0]}; give one file's name")
     loaded.program.loss_tensor()
     if learning_rate is not None:
         loaded.learning_rate = learning_rate
     if freeze:
         loaded.freeze(*freeze)
-    held_out = _read(validation, loaded.inputs, "val", scale, pad) if validation else None
-    if held_out and len(held_out) < len(loaded.inputs):
-        raise ArgumentError("there are too few validation arrays; give --validation once per file")
-    samples = _read(data, loaded.inputs, "train", scale, pad)
+    samples = read(data, loaded.inputs, "train", scale, pad)
+    held_out = read(validation, loaded.inputs, "val", scale, pad) if validation else None
+    say(f"training on {samples}")
+    if held_out:
+        if len(held_out.arrays) < len(loaded.inputs):
+            raise ArgumentError("too few validation arrays; give --validation once per file")
+        require_one_scale(samples, held_out)
+        say(f"validating on {held_out}")
     callbacks: list[Any] = [Checkpoint(output), *([] if decay is None else [StepDecay(decay)])]
     callbacks += [Checkpoint(best, "val_loss")] if best else []
     callbacks += [EarlyStopping(patience=patience)] if patience else []
@@ -106,9 +88,9 @@ def train(
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a scheduler stops a job
     try:
         history = loaded.fit(
-            samples,
+            samples.arrays,
             epochs,
-            validation=held_out,
+            validation=held_out and held_out.arrays,
             virtual_batch=virtual_batch,
             callbacks=callbacks,
             progress=True,
@@ -129,7 +111,9 @@ def evaluate(
 ) -> None:
     """Print the loss and the accuracy. Of a folder of MNIST-format files, the test part is used."""
     loaded = _load(model)
-    measures = loaded.evaluate(_read(data, loaded.inputs, "test", scale, pad))
+    samples = read(data, loaded.inputs, "test", scale, pad)
+    measures = loaded.evaluate(samples.arrays)
+    say(f"evaluated on {samples}", stderr=True)
     show_json(measures) if as_json else say("  ".join(f"{n} {v:.4f}" for n, v in measures.items()))
     if not math.isfinite(measures.get("loss", 0)):
         complain("the loss is not finite: look for NaN or huge values in the data")
@@ -154,7 +138,7 @@ def run(
     if len(loaded.predictions) > 1 and output.suffix == ".npy":
         raise ArgumentError(f"{output}: {len(loaded.predictions)} predictions need a .npz file")
     specs = [loaded.program.graph.spec(tensor) for tensor in loaded.program.roles.data]
-    result = loaded.predict(*_read(data, specs, "test", scale, pad)[: len(specs)])
+    result = loaded.predict(*read(data, specs, "test", scale, pad).arrays[: len(specs)])
     arrays = result if isinstance(result, tuple) else (result,)
     if output.suffix == ".npy":
         np.save(output, result)
@@ -193,14 +177,3 @@ def _load(path: Path, **options: Any) -> "Model":
         jax.config.update("jax_compilation_cache_dir", str(cache))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     return load(path, **options)
-
-
-def _read(
-    paths: Sequence[Path], specs: Sequence["TensorSpec"], split: str, scale: float | None, pad: int
-) -> tuple[Any, ...]:
-    from msjax.train.files import prepare_images, read_arrays
-
-    arrays = read_arrays(paths, specs, split)
-    if not arrays or not specs:
-        raise ArgumentError("there is no array to read, or no input to feed")
-    return prepare_images(arrays[0], specs[0], scale, pad), *arrays[1:]

@@ -24,7 +24,7 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check hand-written gradients against float64 autodiff. Exits with 1 on a failure."""
-    files = [name for name in names or () if not name.isidentifier() or Path(name).is_file()]
+    files = [name for name in names or () if _is_path(name)]
     if files and len(names or ()) > 1:
         raise ArgumentError("give one file to audit, or else names of primitives")
     if files and (dtype, rounds) != ("float32", 1):
@@ -35,6 +35,11 @@ def verify(
         else _primitives(names or [], dtype, seed, rounds, as_json)
     )
     raise typer.Exit(0 if ok else 1)
+
+
+def _is_path(name: str) -> bool:
+    path = Path(name)
+    return bool(path.suffix) or path.name != name or path.is_file()
 
 
 def _primitives(names: list[str], dtype: str, seed: int, rounds: int, as_json: bool) -> bool:

@@ -1,7 +1,6 @@
-"""What a file says of itself, as plain data that JSON can hold."""
+"""What a file says of itself, as plain data."""
 
 import collections
-import math
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -64,5 +63,5 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return list(map(_plain, value))
     if isinstance(value, float):  # float32 has about seven digits
-        return float(f"{value:.7g}") if math.isfinite(value) else str(value)
+        return float(f"{value:.7g}")
     return f"{len(value)} bytes" if isinstance(value, bytes | memoryview) else value

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 Logs = dict[str, float]
 Callback = Callable[["Model", Logs], bool | None]
 
-_EPOCH = re.compile(r"\{epoch(:\d*d?)?\}")
+PATH_FIELD = re.compile(r"\{(epoch|(val_)?(loss|accuracy))(:[^{}]*)?\}")
 
 
 def in_order(callbacks: Iterable[Callback]) -> list[Callback]:
@@ -51,9 +51,10 @@ def _turn(callback: Callback) -> int:
     return 2 if isinstance(callback, EarlyStopping) else 0
 
 
-def _competes(model: "Model", logs: Logs, monitor: str) -> bool:
-    """Whether training resumes from an epoch that has a score to beat."""
-    return model.epoch > 0 and math.isfinite(logs.get(monitor, math.nan))
+def _score(validate: Callable[[], Logs], monitor: str) -> float | None:
+    """That of the weights as they are, if `monitor` can be measured without an epoch."""
+    logs = validate() if monitor in ("val_loss", "val_accuracy") else {}
+    return logs[monitor] if math.isfinite(logs.get(monitor, math.nan)) else None
 
 
 @dataclass
@@ -62,6 +63,7 @@ class Checkpoint:
 
     It runs after `StepDecay` and your callbacks, so the file has the next epoch's rate. `mode` is
     as for `EarlyStopping`. "{epoch}" or "{epoch:03}" in `path` gives each epoch a file of its own.
+    Losses and accuracies are filled in too, as in "{val_loss:.3f}".
 
     With "val_loss" or "val_accuracy", an epoch must also beat a file of this network that is
     already there, and the weights that a resumed training starts from. Each `fit` scores them on
@@ -81,20 +83,22 @@ class Checkpoint:
 
     def start(self, model: "Model", validate: Callable[[], Logs]) -> None:
         """Refuse a path that cannot be written, and find the score to beat."""
-        require_writable(self._path_after(model.epoch))
+        require_writable(self._path_for(model.epoch, {}))
         if self._best is None:
             return
         if self._model is None or self._model() is not model:
             self._best.value, self._file = None, os.fspath(self.path)
-        known, logs = self._best.value, validate()
-        if self.monitor in logs:
-            self._best.value = self._saved_score(model, validate)
-            if _competes(model, logs, self._best.monitor):
-                self(model, logs)
+        known, monitor = self._best.value, self._best.monitor
+        saved = self._saved_score(model, validate, monitor)
+        own = _score(validate, monitor) if model.epoch else None
+        if saved is None and own is None:
+            self._inherited = known
+        else:
+            self._best.value = saved
+            if own is not None:
+                self(model, validate())
             # The score that it knew shows the same data, as in a loop of short fits.
             self._inherited = None if self._best.value == known else self._best.value
-        else:
-            self._inherited = known
         self._model = weakref.ref(model)
 
     def finish(self, model: "Model") -> None:
@@ -107,10 +111,15 @@ class Checkpoint:
                 stacklevel=5,
             )
 
-    def _path_after(self, epoch: int) -> str:
-        return _EPOCH.sub(lambda found: found[0].format(epoch=epoch), os.fspath(self.path))
+    def _path_for(self, epoch: int, logs: Logs) -> str:
+        def filled(field: re.Match[str]) -> str:
+            return field[0].format_map({field[1]: math.nan, **logs, "epoch": epoch})
 
-    def _saved_score(self, model: "Model", validate: Callable[[], Logs]) -> float | None:
+        return PATH_FIELD.sub(filled, os.fspath(self.path))
+
+    def _saved_score(
+        self, model: "Model", validate: Callable[[], Logs], monitor: str
+    ) -> float | None:
         """The validation score of the file's weights, if there is one to beat."""
         state = model.state
         try:
@@ -121,14 +130,13 @@ class Checkpoint:
         except (FileNotFoundError, MsjaxError):
             return None
         try:
-            score = validate().get(str(self.monitor), math.nan)
+            return _score(validate, monitor)
         finally:
             model.state = state
-        return score if math.isfinite(score) else None
 
     def __call__(self, model: "Model", logs: Logs) -> None:
         if self._best is None or self._best.is_beaten(logs):
-            self._file = self._path_after(model.epoch)
+            self._file = self._path_for(model.epoch, logs)
             model.save(self._file)
             if self._best:
                 self._best.value, self._inherited = logs[self._best.monitor], None
@@ -159,8 +167,8 @@ class EarlyStopping:
     def start(self, model: "Model", validate: Callable[[], Logs]) -> None:
         """Forget any earlier `fit`, whose weights must not replace this one's."""
         self.__post_init__()
-        if model.epoch and _competes(model, logs := validate(), self.monitor):
-            self(model, logs)
+        if model.epoch and _score(validate, self.monitor) is not None:
+            self(model, validate())
 
     def __call__(self, model: "Model", logs: Logs) -> bool:
         if self._best.is_beaten(logs):

@@ -4,10 +4,12 @@ import gzip
 import itertools
 import math
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,18 +20,27 @@ _IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x
 # What each split may be called, in order of preference.
 _TEST, _VALIDATION = ("t10k", "test"), ("val", "valid", "validation", "dev")
 _SPLITS = {"train": ("train",), "test": _TEST + _VALIDATION, "val": _VALIDATION + _TEST}
+_PARTS = ("train", *_TEST, *_VALIDATION)
+_IMAGE_NAMES = ("image", "images", "img", "imgs")
 _TARGET_NAMES = ("y", "label", "labels", "target", "targets")
+
+
+class Stored(NamedTuple):
+    """An array, and the file or the archive's entry that it came from."""
+
+    source: str
+    array: np.ndarray
 
 
 def read_arrays(
     paths: Sequence[str | os.PathLike[str]], specs: Sequence[TensorSpec], split: str = "train"
-) -> list[np.ndarray]:
+) -> list[Stored]:
     """The arrays in `paths`, in the order of `specs`, which also say what a `.bin` file holds.
 
     A path may also be a folder of MNIST-format files, of which the `split` ("train", "test" or
     "val") is read, or the prefix of Lite's `PREFIX1.bin`, `PREFIX2.bin` and so on.
     """
-    arrays: list[np.ndarray] = []
+    arrays: list[Stored] = []
     for path in (file for given in paths for file in _files(Path(given), split)):
         with located(str(path)):
             try:
@@ -64,42 +75,52 @@ def prepare_images(
 
 def _files(path: Path, split: str) -> list[Path]:
     if path.is_dir():
-        return [_mnist_file(path, split, kind) for kind in ("images", "labels")]
+        return _mnist_pair(path, split)
     numbered = (Path(f"{path}{number}.bin") for number in itertools.count(1))
     return [path] if path.exists() else list(itertools.takewhile(Path.exists, numbered)) or [path]
 
 
-def _mnist_file(folder: Path, split: str, kind: str) -> Path:
-    for prefix in _SPLITS[split]:
+def _mnist_pair(folder: Path, split: str) -> list[Path]:
+    """The images and the labels of the first split that has either."""
+
+    def named(prefix: str, kind: str) -> list[Path]:
         matches = folder.glob(f"*{prefix}-{kind}[-.]idx*")
-        if found := sorted(file for file in matches if file.is_file() and file.name[0] != "."):
-            break
-    # A file and its own archive are the same data.
-    if len({file.name.removesuffix(".gz").replace(".", "-") for file in found}) != 1:
-        names = ", ".join(file.name for file in found) or "none"
-        example = "train" if split == "train" else "t10k"
-        raise DataError(
-            f"{folder}: expected one file like {example}-{kind}-idx*-ubyte, found {names}"
-        )
-    return found[0]
+        return sorted(file for file in matches if file.is_file() and file.name[0] != ".")
+
+    kinds, usual = ("images", "labels"), "train" if split == "train" else "t10k"
+    prefix = next((p for p in _SPLITS[split] for kind in kinds if named(p, kind)), usual)
+    pair = []
+    for kind in kinds:
+        found = named(prefix, kind)
+        # A file and its own archive are the same data.
+        if len({file.name.removesuffix(".gz").replace(".", "-") for file in found}) != 1:
+            names = ", ".join(file.name for file in found) or "none"
+            raise DataError(
+                f"{folder}: expected one file like {prefix}-{kind}-idx*-ubyte, found {names}"
+            )
+        pair.append(found[0])
+    return pair
 
 
-def _read(path: Path, specs: Sequence[TensorSpec], split: str) -> list[np.ndarray]:
+def _read(path: Path, specs: Sequence[TensorSpec], split: str) -> list[Stored]:
     if path.suffix.lower() == ".bin":
-        return [_read_raw(path, specs)]
+        return [Stored(path.name, _read_raw(path, specs))]
     with path.open("rb") as file:
         head = file.read(6)
-    if head.startswith((b"PK", b"\x93NUMPY")):
-        try:
-            if head.startswith(b"PK"):
-                with path.open("rb") as file, np.load(file) as archive:
-                    return [
-                        np.asarray(archive[key]) for key in _ordered(list(archive), specs, split)
-                    ]
-            return [np.load(path, mmap_mode="r")]
-        except ValueError as error:
-            raise DataError(str(error)) from None
-    with (gzip.open if head.startswith(b"\x1f\x8b") else open)(path, "rb") as stream:
+    if not head.startswith((b"PK", b"\x93NUMPY")):
+        return [Stored(path.name, _read_idx(path, gzipped=head.startswith(b"\x1f\x8b")))]
+    try:
+        if not head.startswith(b"PK"):
+            return [Stored(path.name, np.load(path, mmap_mode="r"))]
+        with path.open("rb") as file, np.load(file) as archive:
+            keys = _ordered(list(archive), specs, split)
+            return [Stored(f"{path.name}[{key}]", np.asarray(archive[key])) for key in keys]
+    except ValueError as error:
+        raise DataError(str(error)) from None
+
+
+def _read_idx(path: Path, gzipped: bool) -> np.ndarray:
+    with (gzip.open if gzipped else open)(path, "rb") as stream:
         magic = stream.read(4)
         if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _IDX_DTYPES:
             raise FormatError("expected a .npz, .npy, IDX or .bin file")
@@ -107,28 +128,40 @@ def _read(path: Path, specs: Sequence[TensorSpec], split: str) -> list[np.ndarra
         dtype, content = np.dtype(_IDX_DTYPES[magic[2]]), stream.read()
     if len(content) != math.prod(shape) * dtype.itemsize:
         raise FormatError(f"its header says {shape}, but it holds {len(content):,} bytes of data")
-    return [
-        np.frombuffer(content, dtype).reshape(shape).astype(dtype.newbyteorder("="), copy=False)
-    ]
+    return np.frombuffer(content, dtype).reshape(shape).astype(dtype.newbyteorder("="), copy=False)
 
 
 def _ordered(keys: list[str], specs: Sequence[TensorSpec], split: str) -> list[str]:
     """An archive's arrays by the inputs' names; or else in its own order, with labels last."""
     if named := [str(spec.name) for spec in itertools.takewhile(lambda s: s.name in keys, specs)]:
         return named + [key for key in keys if key not in named][: len(specs) - len(named)]
-    lower = {key.lower(): key for key in keys}
-    for part in _SPLITS[split]:
-        if {f"x_{part}", f"y_{part}"} <= set(lower):
-            return [lower[f"x_{part}"], lower[f"y_{part}"]]
-    # To evaluate on training data is a choice, but these two would be a slip that nothing shows.
-    if split != "test" and any(f"x_{part}" in lower for part in ("train", *_TEST, *_VALIDATION)):
-        raise DataError(f"it holds {', '.join(keys)}, but not x_{split} and y_{split}")
-    if len(keys) > max(len(specs), 2):
+    chosen = _of_split(keys, split)
+    by_name = {name: key for key, name in chosen.items()}
+    if len(chosen) > max(len(specs), 2):
+        if len(specs) <= 2 and {"x", "y"} <= set(by_name):
+            return [by_name["x"], by_name["y"]]
         raise DataError(
             f"it holds {', '.join(keys)}; name the arrays {', '.join(str(s.name) for s in specs)}"
             f", or x_{split} and y_{split}"
         )
-    return sorted(keys, key=lambda key: key.lower() in _TARGET_NAMES)
+
+    def place(key: str) -> int:
+        is_first = len(chosen) == 2 and chosen[key] in _IMAGE_NAMES
+        return -1 if is_first else chosen[key] in _TARGET_NAMES
+
+    return sorted(chosen, key=place)
+
+
+def _of_split(keys: list[str], split: str) -> dict[str, str]:
+    """The keys that belong to `split`, as x_train and train_images do, and what else they say."""
+    words = {key: re.split(r"[-_ ]", key.lower()) for key in keys}
+    # To evaluate on training data is a choice, but any other stand-in is a slip that nothing shows.
+    for part in _SPLITS[split] + ("train",) * (split == "test"):
+        if found := [key for key in keys if part in words[key]]:
+            return {key: "_".join(w for w in words[key] if w != part) for key in found}
+    if any(part in each for each in words.values() for part in _PARTS):
+        raise DataError(f"it holds {', '.join(keys)}, but not x_{split} and y_{split}")
+    return {key: key.lower() for key in keys}
 
 
 def _read_raw(path: Path, specs: Sequence[TensorSpec]) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Epochs: shuffling, the history, validation, callbacks and the progress bar."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from rich.console import Console
 
 from msjax.errors import ArgumentError, DataError, DivergenceError, located
 from msjax.train.batches import Batcher
-from msjax.train.callbacks import Callback, in_order
+from msjax.train.callbacks import Callback, Logs, in_order
 from msjax.train.interrupts import kept_interrupts, raise_lost_interrupt
 from msjax.train.loop import Loop
 
@@ -51,14 +52,12 @@ def fit(
             for _ in batcher.chunks(validation):  # refuse it now, and not after an epoch
                 pass
 
-    def validate() -> dict[str, float]:
+    def validate() -> Logs:
         measures = {} if validation is None else trainer.evaluate(validation)
         return {f"val_{name}": value for name, value in measures.items()}
 
-    for callback in callbacks:
-        if hasattr(callback, "start"):
-            # An iterator lasts for one evaluation, which is the epoch's.
-            callback.start(model, dict if isinstance(validation, Iterator) else validate)
+    # An iterator lasts for one evaluation, which is the epoch's.
+    _start(model, callbacks, dict if isinstance(validation, Iterator) else validate)
     total = None if batcher.is_stream(data) else len(batcher.samples(data)[0])
     console = Console(stderr=True)
     shown = console.is_terminal or console.is_jupyter if progress is None else progress
@@ -95,6 +94,18 @@ def fit(
         if hasattr(callback, "finish"):
             callback.finish(model)
     return history
+
+
+def _start(model: "Model", callbacks: Sequence[Callback], validate: Callable[[], Logs]) -> None:
+    """However many callbacks ask, the starting weights are scored once."""
+    first, remembered = model.state, cache(validate)
+
+    def score() -> Logs:
+        return dict(remembered()) if model.state is first else validate()
+
+    for callback in callbacks:
+        if hasattr(callback, "start"):
+            callback.start(model, score)
 
 
 def _is_true(result: Any) -> bool:

@@ -29,6 +29,7 @@ def folder(tmp_path, monkeypatch):
     for part in "train", "t10k":
         (tmp_path / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx(IMAGES)))
         (tmp_path / f"{part}-labels.idx1-ubyte").write_bytes(idx(LABELS))
+    np.savez(tmp_path / "scaled.npz", x=IMAGES / 255, y=LABELS)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return tmp_path
@@ -62,7 +63,9 @@ def test_train_interrupt_resume_evaluate_export_and_run(folder):
     assert command("run", "deploy.ms", ".", *PREPARE, "-o", "logits.npy").returncode == 0
     logits = msjax.load("out.ms").predict(np.pad(IMAGES / 255, ((0, 0), (2, 2), (2, 2)))[..., None])
     assert_close(np.load("logits.npy"), logits)
-    measures = json.loads(command("eval", "out.ms", ".", *PREPARE, "--json").stdout)
+    evaluated = command("eval", "out.ms", ".", *PREPARE, "--json")
+    assert "on t10k-images-idx3-ubyte.gz [20, 24, 16], t10k-labels" in evaluated.stderr
+    measures = json.loads(evaluated.stdout)
     assert measures["accuracy"] == pytest.approx(np.mean(logits.argmax(1) == LABELS))
 
 
@@ -84,6 +87,7 @@ def test_a_terminated_training_is_saved(folder):
         (("export", LENET), "Missing option"),
         (("export", LENET, "-o", "t10k-labels.idx1-ubyte"), "pass --force"),
         (("train", LENET, ".", "-o", "e{epoch}.ms"), "give one file's name"),
+        (("train", LENET, ".", *PREPARE, "--validation", "scaled.npz", "-o", "o.ms"), "one scale"),
         (("eval", LENET, "."), "pass --scale 1/255"),
         (("eval", model_path("resnet_bn"), ".", *PREPARE), "3 channels, and these have 1"),
         (
@@ -124,6 +128,10 @@ def test_text_from_a_file_stays_text(folder):
 SPECS = TensorSpec((4, 24, 16), "float32", name="image"), TensorSpec((4,), "int32", name="class")
 
 
+def arrays(paths, split="train", specs=SPECS):
+    return [each.array for each in read_arrays(paths.split(), specs, split)]
+
+
 def test_every_format_gives_the_same_arrays(folder):
     np.savez("named.npz", **{"class": LABELS, "image": IMAGES})
     np.savez_compressed("labels_first.npz", y=LABELS, x=IMAGES)
@@ -131,7 +139,10 @@ def test_every_format_gives_the_same_arrays(folder):
     sizes = {"val": 1, "test": 2, "train": 20}
     parts = {f"X_{n}": IMAGES[:k] for n, k in sizes.items()}
     np.savez("sklearn.npz", **parts, **{f"y_{n}": LABELS[:k] for n, k in sizes.items()})
-    assert {n: len(read_arrays(["sklearn.npz"], SPECS, n)[0]) for n in sizes} == sizes
+    assert {n: len(arrays("sklearn.npz", n)[0]) for n in sizes} == sizes
+    parts = {"train_labels": LABELS, "train_images": IMAGES}
+    np.savez("med.npz", val_images=IMAGES[:1], val_labels=LABELS[:1], **parts)
+    np.savez("masks_first.npz", masks=LABELS, images=IMAGES)
     np.save("images.npy", IMAGES)
     np.float32(IMAGES).tofile("input1.bin")
     np.int32(LABELS).tofile("input2.bin")
@@ -141,10 +152,24 @@ def test_every_format_gives_the_same_arrays(folder):
         "labels_first.npz",
         "keras.npz",
         "sklearn.npz",
+        "med.npz",
+        "masks_first.npz",
         "input",
         "images.npy input2.bin",
     ):
-        assert_close(read_arrays(paths.split(), SPECS), (IMAGES, LABELS), 0)
+        assert_close(arrays(paths), (IMAGES, LABELS), 0)
+
+
+def test_a_split_may_hold_several_inputs(folder):
+    np.savez("three.npz", y_train=[3], ids_train=[1], mask_train=[2], ids_test=[0])
+    assert_close(arrays("three.npz", specs=(*SPECS, SPECS[1])), list(np.array([[1], [2], [3]])), 0)
+
+
+@pytest.mark.parametrize(("held", "absent"), [("images", "labels"), ("labels", "images")])
+def test_half_a_split_is_not_paired_with_another(folder, held, absent):
+    (folder / f"val-{held}-idx-ubyte").write_bytes(idx(LABELS))
+    with pytest.raises(MsjaxError, match=f"one file like val-{absent}"):
+        arrays(".", "val")
 
 
 @pytest.mark.parametrize(("held", "wanted"), [("train", "val"), ("test", "train")])

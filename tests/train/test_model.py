@@ -569,3 +569,26 @@ def test_a_reused_checkpoint_goes_by_the_new_validation_data(tmp_path, name):
     model.fit((x, labels), 6, validation=(x, labels), callbacks=callbacks)
     model.fit(second, validation=second, callbacks=callbacks)
     same_variables(msjax.load(tmp_path / name.format(epoch=7)), model, 0)
+
+
+def test_a_checkpoint_is_named_by_its_score(tmp_path):
+    history = load().fit(samples(10), callbacks=[Checkpoint(tmp_path / "{loss:.3f}.ms")])
+    assert [path.name for path in tmp_path.iterdir()] == [f"{history['loss'][0]:.3f}.ms"]
+
+
+@pytest.mark.parametrize(
+    ("monitor", "epoch", "passes"), [("val_loss", 0, 1), ("val_loss", 1, 2), ("loss", 1, 1)]
+)
+def test_the_starting_weights_are_scored_once_at_most(tmp_path, monitor, epoch, passes):
+    class Counted(list):
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            return super().__iter__()
+
+    model, validation = load(), Counted([samples(100)])
+    model.epoch = epoch
+    callbacks = [Checkpoint(tmp_path / "best.ms", monitor), EarlyStopping(monitor)]
+    model.fit(samples(100), validation=validation, callbacks=callbacks)
+    assert validation.passes == passes

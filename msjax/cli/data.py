@@ -1,0 +1,74 @@
+"""The data arguments that `train`, `eval` and `run` share."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import typer
+
+from msjax.cli.output import printable
+from msjax.errors import ArgumentError, DataError
+
+if TYPE_CHECKING:
+    from msjax.schema import TensorSpec
+    from msjax.train.files import Stored
+
+
+def _number(text: str) -> float:
+    try:
+        return float(Fraction(text))
+    except (ValueError, ArithmeticError):
+        raise typer.BadParameter(f"{text!r} is not a number, such as 0.5 or 1/255") from None
+
+
+Data = Annotated[
+    list[Path],
+    typer.Argument(
+        help="A .npz file, a folder of MNIST-format files, or a .npy, IDX or .bin file per input."
+    ),
+]
+Scale = Annotated[
+    float | None,
+    typer.Option(parser=_number, metavar="FACTOR", help="Multiply the first input, say by 1/255."),
+]
+Pad = Annotated[
+    int, typer.Option(min=0, max=1024, help="Add this many zeros on each side of the images.")
+]
+
+
+class Samples(NamedTuple):
+    """The arrays for the model, and what they were as stored."""
+
+    arrays: tuple[Any, ...]
+    stored: Sequence["Stored"]
+
+    def __str__(self) -> str:
+        return printable(", ".join(f"{s.source} {list(s.array.shape)}" for s in self.stored))
+
+
+def read(
+    paths: Sequence[Path], specs: Sequence["TensorSpec"], split: str, scale: float | None, pad: int
+) -> Samples:
+    from msjax.train.files import prepare_images, read_arrays
+
+    stored = read_arrays(paths, specs, split)
+    if not stored or not specs:
+        raise ArgumentError("there is no array to read, or no input to feed")
+    first, *others = (each.array for each in stored)
+    return Samples((prepare_images(first, specs[0], scale, pad), *others), stored)
+
+
+def require_one_scale(training: Samples, validation: Samples) -> None:
+    """One `--scale` cannot suit both bytes and floats that are scaled already."""
+    pair = training.stored[0], validation.stored[0]
+    for raw, scaled in pair, pair[::-1]:
+        if (
+            raw.array.dtype == "uint8"
+            and scaled.array.dtype.kind == "f"
+            and scaled.array.max(initial=0) <= 1 < raw.array.max(initial=0)
+        ):
+            raise DataError(
+                f"{raw.source} has bytes, but {scaled.source} has floats of at most 1, and "
+                "--scale multiplies both; store them on one scale"
+            )
