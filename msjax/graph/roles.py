@@ -1,6 +1,5 @@
 """Finds what a graph's tensors are for: data or target, prediction or loss."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from msjax.graph.graph import Graph
@@ -78,25 +77,31 @@ def find_roles(graph: Graph) -> Roles:
     return Roles(data, targets, predictions, losses[0], loss_steps, writers)
 
 
-def input_bounds(
-    graph: Graph, tensor: int, variables: Mapping[str, Any] | None = None
-) -> tuple[int, int] | None:
-    """The range of an input that indexes a table, or that is the target of a binary loss.
+def input_bounds(graph: Graph, tensor: int) -> tuple[int, int] | None:
+    """The range of an input that indexes a table, or that is the target of a binary loss."""
+    if (table := indexed_table(graph, tensor)) is not None:
+        return index_bounds(graph.tensors[table])
+    kinds = {step.kind for step in _second_operand_of(graph, tensor)}
+    return (0, 1) if kinds & {"SigmoidCrossEntropyWithLogits", "BinaryCrossEntropy"} else None
 
-    A table in `variables` stands in for the file's.
-    """
-    same = downstream(graph.steps, [tensor], lambda step: step.kind in _REARRANGEMENTS)
-    for step in graph.steps:
-        if len(step.inputs) < 2 or step.inputs[1] not in same:
-            continue
-        if step.kind in ("SigmoidCrossEntropyWithLogits", "BinaryCrossEntropy"):
-            return 0, 1
+
+def indexed_table(graph: Graph, tensor: int) -> int | None:
+    """The embedding table whose rows an input picks."""
+    for step in _second_operand_of(graph, tensor):
         if step.kind == "Gather" and graph.constants.issuperset(step.inputs[::2]):
             table, axis = (graph.tensors[index] for index in step.inputs[::2])
             if len(table.shape) > 1 and axis.array().ravel().tolist() == [0]:
-                rows = (variables or {}).get(graph.names.get(step.inputs[0], ""), table).shape[0]
-                return -rows, rows - 1
+                return step.inputs[0]
     return None
+
+
+def index_bounds(table: Any) -> tuple[int, int]:
+    return -table.shape[0], table.shape[0] - 1
+
+
+def _second_operand_of(graph: Graph, tensor: int) -> list[Step]:
+    same = downstream(graph.steps, [tensor], lambda step: step.kind in _REARRANGEMENTS)
+    return [step for step in graph.steps if len(step.inputs) > 1 and step.inputs[1] in same]
 
 
 def stored_activations(graph: Graph, loss: int) -> list[int]:

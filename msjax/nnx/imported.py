@@ -15,7 +15,7 @@ from msjax import schema
 from msjax.errors import ArgumentError, DataError
 from msjax.graph import Graph, Program, export
 from msjax.graph.batch_axes import find_batch_axes
-from msjax.graph.roles import input_bounds, network_variables
+from msjax.graph.roles import index_bounds, indexed_table, network_variables
 from msjax.graph.steps import needed_for
 from msjax.graph.values import cast, refuse_byte_images, require_within
 from msjax.nnx._grouping import in_groups
@@ -42,6 +42,8 @@ class _Loaded(Program):
 
     def __init__(self, source: Source) -> None:
         super().__init__(Graph(schema.read(source)))
+        self.tables = {tensor: indexed_table(self.graph, tensor) for tensor in self.roles.data}
+        # Not of the bytes that were read, which a pickled copy no longer has.
         self._digest = hashlib.sha256(schema.to_bytes(self.graph.file)).digest()
 
     def __eq__(self, other: object) -> bool:
@@ -65,7 +67,7 @@ class Imported(nnx.Module):
 
     deterministic = use_running_average = True
 
-    def __init__(self, program: Program, batch_axis: int | None, rngs: nnx.Rngs) -> None:
+    def __init__(self, program: _Loaded, batch_axis: int | None, rngs: nnx.Rngs) -> None:
         graph, initial = program.graph, program.graph.initial_variables()
         weights, statistics = network_variables(graph, program.roles)
         kinds: dict[str, Any] = dict.fromkeys(weights, nnx.Param) | dict.fromkeys(
@@ -130,17 +132,20 @@ class Imported(nnx.Module):
             if not isinstance(self.variables[name], nnx.Variable):
                 raise ArgumentError(
                     f"{name!r} was replaced by a bare array, which would not train; "
-                    f"use an nnx.Param, or set variables[{name!r}][...]"
+                    f"use variables[{name!r}].set_value(array)"
                 )
         return {name: self.variables[name][...] for name in names}
 
     def _converted(self, variables: dict[str, Array], x: Any, tensor: int) -> Array:
-        spec = self.program.graph.spec(tensor)
+        graph = self.program.graph
+        spec = graph.spec(tensor)
         if spec.dtype.kind == "f":
             refuse_byte_images(spec.name, x := jnp.asarray(x))
         elif not isinstance(x, jax.core.Tracer):
             x = cast(spec.name, np.asarray(x), spec.dtype)
-            require_within(spec.name, x, input_bounds(self.program.graph, tensor, variables))
+            if (table := self.program.tables[tensor]) is not None:
+                rows = variables.get(graph.names.get(table, ""), graph.tensors[table])
+                require_within(spec.name, x, index_bounds(rows))
         return jnp.asarray(x).astype(jax.dtypes.canonicalize_dtype(spec.dtype))
 
     def save(self, path: str | os.PathLike[str], *, inference: bool = False) -> None:
