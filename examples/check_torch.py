@@ -1,10 +1,9 @@
 """Check the backward pass of a PyTorch `autograd.Function`, in bfloat16."""
 
 import jax
-import numpy as np
 import torch
 
-import msjax
+from msjax.check import check_gradient, torch_backward
 
 
 class SiLU(torch.autograd.Function):
@@ -20,10 +19,5 @@ class SiLU(torch.autograd.Function):
         return dy * gate * (1 + x * (1 - gate))
 
 
-def backward(dy, x):
-    dy, x = (torch.tensor(np.float32(array)).bfloat16() for array in (dy, x))
-    return torch.autograd.grad(SiLU.apply(x.requires_grad_()), x, dy)
-
-
 x = torch.linspace(-4, 4, 1000).bfloat16()
-print(msjax.check_gradient(jax.nn.silu, (x,), backward=backward))
+print(check_gradient(jax.nn.silu, (x,), backward=torch_backward(SiLU.apply)))

@@ -10,11 +10,12 @@ from typing import Any
 import jax
 
 from msjax.check import calling, stress
+from msjax.check.pytorch import torch_backward
 from msjax.check.report import Finding, Report, Verdict
 from msjax.check.subject import Subject
 from msjax.errors import ArgumentError
 
-__all__ = ["Finding", "Report", "Verdict", "assert_gradient", "check_gradient"]
+__all__ = ["Finding", "Report", "Verdict", "assert_gradient", "check_gradient", "torch_backward"]
 
 _NOT_TRACEABLE = (
     jax.errors.ConcretizationTypeError,
@@ -92,9 +93,11 @@ def check_gradient(
             error
         ):
             raise
+        traced = ["the reference", *["the candidate"] * bool(candidate)]
+        traced += ["with `under` the backward"] * bool(under and backward)
         raise ArgumentError(
-            "the reference and a candidate must be written in jax.numpy, not NumPy or PyTorch; "
-            "so must a backward, but only with `under`"
+            f"{' and '.join(traced)} must be written in jax.numpy, not NumPy or PyTorch"
+            + "; other code goes in as backward=, PyTorch's by torch_backward" * bool(candidate)
         ) from error
     if report.ok and report.oracle == "itself" and candidate is None:
         warnings.warn(

@@ -39,6 +39,6 @@ def _wrong_order(subject: Subject) -> Iterator[str]:
         return
     (first,) = parameter_names(subject.backward, 1)
     names = parameter_names(subject.reference, len(subject.args))
+    passed = ["cotangent", *["residuals"] * bool(subject.forward), *names]
     if first.isidentifier() and first in names:
-        order = ", ".join(["cotangent", *["residuals"] * bool(subject.forward), *names])
-        yield f"the backward's first parameter is {first}, but the call is backward({order})"
+        yield f"the backward starts with {first}, but the call is backward({', '.join(passed)})"

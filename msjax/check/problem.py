@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import keystr
 from numpy.lib.array_utils import byte_bounds
 
 from msjax.errors import ArgumentError
@@ -36,9 +37,9 @@ class Problem:
     ) -> None:
         if not isinstance(args, tuple | list):
             raise ArgumentError(f"args must be a tuple of arguments, got {type(args).__name__}")
-        self.function, self.args = function, tuple(args)
-        paths, self._tree = jax.tree.flatten_with_path(self.args)
+        paths, self._tree = jax.tree.flatten_with_path(tuple(args))
         self._leaves = [to_numpy(leaf) if hasattr(leaf, "detach") else leaf for _, leaf in paths]
+        self.function, self.args = function, jax.tree.unflatten(self._tree, self._leaves)
         _refuse_complex(self._leaves)
         self.positions = [i for i, leaf in enumerate(self._leaves) if is_float(leaf)]
         self.arrays = [
@@ -46,10 +47,9 @@ class Problem:
             for leaf in (self._leaves[i] for i in self.positions)
         ]
         self._argument_names = names = names or parameter_names(function, len(self.args))
-        self.names = [
-            names[path[0].idx] + jax.tree_util.keystr(path[1:])
-            for path, _ in (paths[i] for i in self.positions)
-        ]
+        self._leaf_names = [names[path[0].idx] + keystr(path[1:]) for path, _ in paths]
+        self.names = [self._leaf_names[i] for i in self.positions]
+        self.unchecked: list[str] = []  # integer arrays that a backward gave a gradient for
         self.uses_jax_arrays = any(isinstance(self._leaves[i], jax.Array) for i in self.positions)
         self.needs_x64 = jnp.result_type(float) == "float64" or any(
             a.dtype == "float64" for a in self.arrays
@@ -108,27 +108,39 @@ class Problem:
             raise MalformedGradients(f"{expected}, in a tuple; got {type(gradients).__name__}")
         if len(gradients) != len(self.args):
             raise MalformedGradients(f"{expected}; got {len(gradients)}")
-        leaves: list[Any] = []
-        tree: Any
-        for number, (tree, gradient) in enumerate(
-            zip(jax.tree_util.treedef_children(self._tree), gradients, strict=True)
-        ):
-            try:
-                leaves += (
-                    [None] * tree.num_leaves
-                    if gradient is None or not tree.num_leaves
-                    else tree.flatten_up_to(gradient)
-                )
-            except ValueError as error:
-                raise MalformedGradients(
-                    f"gradient {number} is not shaped like {tree}, but like "
-                    f"{jax.tree.structure(gradient)}"
-                ) from error
+        pairs = zip(self._argument_names, self.args, gradients, strict=True)
+        leaves = [leaf for each in pairs for leaf in _leaves_like(*each)]
+        self.unchecked = [
+            name
+            for name, value, gradient in zip(self._leaf_names, self._leaves, leaves, strict=True)
+            if np.ndim(value) and not is_float(value) and _is_nonzero(gradient)
+        ]
         return [leaves[position] for position in self.positions]
 
 
 class MalformedGradients(Exception):
     """What a backward returned does not have the structure of the arguments."""
+
+
+def _leaves_like(name: str, argument: Any, gradient: Any) -> list[Any]:
+    """Leaves are matched by their paths, so a dict may stand for an OrderedDict."""
+    wanted = [keystr(path) for path, _ in jax.tree.leaves_with_path(argument)]
+    if gradient is None or wanted in ([], [""]):
+        return [gradient] * len(wanted)
+    given = {keystr(p): g for p, g in jax.tree.leaves_with_path(gradient, lambda g: g is None)}
+    if odd := [p for p in wanted if p not in given] + [
+        p for p, g in given.items() if p not in wanted and g is not None
+    ]:
+        raise MalformedGradients(
+            f"the gradient is not structured like {name}: only one of them has {name}{odd[0]}"
+        )
+    return [given[path] for path in wanted]
+
+
+def _is_nonzero(gradient: Any) -> bool:
+    if gradient is None or isinstance(gradient, jax.core.Tracer):
+        return False
+    return is_float(array := to_numpy(gradient)) and bool(array.any())
 
 
 def _copy_with_strides(array: np.ndarray) -> np.ndarray:

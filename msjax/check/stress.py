@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from msjax.check.cotangents import random_cotangents
-from msjax.check.problem import Arrays, Problem, is_float, to_numpy
+from msjax.check.problem import Arrays, Problem, is_float
 from msjax.check.report import Report, Verdict
 from msjax.check.rewrite import without_rules
 from msjax.check.subject import Subject
@@ -137,7 +137,7 @@ def smallest_failure(subject: Subject, check: Callable[[Subject], Report]) -> st
         if not getattr(leaf, "shape", ()):
             return leaf
         part = leaf[tuple(slice(-(-n // 2) if n == size else n) for n in leaf.shape)]
-        return part if isinstance(part, jax.Array) else np.array(to_numpy(part))  # with no gaps
+        return part if isinstance(part, jax.Array) else np.array(part)  # with no gaps
 
     def fails(smaller: Subject) -> bool:
         try:
@@ -146,7 +146,7 @@ def smallest_failure(subject: Subject, check: Callable[[Subject], Report]) -> st
             return False
         return any(f.verdict is Verdict.FAIL and f.index is not None for f in report.findings)
 
-    stuck = {0, 1}
+    stuck, subject = {0, 1}, subject._replace(args=subject.problem().args)
     while (
         sizes := {n for a in jax.tree.leaves(subject.args) if is_float(a) for n in np.shape(a)}
         - stuck

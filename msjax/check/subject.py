@@ -140,6 +140,8 @@ class Subject(NamedTuple):
         else:
             cotangents = list(random_cotangents(oracle.outputs, count, seed))
         report = judge(name, problem, oracle, partial(self.gradients, problem), cotangents, seed)
+        for leaf in problem.unchecked:
+            report = report.with_note(f"{leaf} holds no floats, so its gradient is not checked")
         if not self._forward_differs(problem, oracle):
             return report
         note = "the forward results differ from the reference's"

@@ -1,4 +1,5 @@
 import json
+from collections import OrderedDict
 from functools import partial
 
 import jax
@@ -8,6 +9,7 @@ import pytest
 from jax import lax
 
 from msjax import MsjaxError, assert_gradient, check_gradient, ops
+from msjax.check import torch_backward
 from tests.helpers import normal
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -332,7 +334,7 @@ def test_notes_on_a_passing_gradient():
         (np.sin, {}, "written in jax.numpy"),
         (lambda x: x[x > 0], {}, "must work under jax.jit"),
         (lambda x: x if x.sum() > 0 else -x, {}, "must work under jax.jit"),
-        (jnp.sin, {"under": ["jit"]}, "only with `under`"),
+        (jnp.sin, {"under": ["jit"]}, "with `under` the backward"),
         (jnp.sin, {"forward": np.sin}, "must return a pair"),
     ],
 )
@@ -385,3 +387,28 @@ def test_a_slice_keeps_its_strides(rng, view):
 
     assert check_gradient(jnp.sin, (x,), backward=backward).ok
     assert seen == {x.strides}
+
+
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
+def test_pytorchs_autograd_on_pytrees_with_shrinking(torch, dtype):
+    def layer(library, params, rows, mode):
+        return getattr(library, mode)(params["w"][rows]), rows
+
+    params = {name: torch.tensor(X).to(getattr(torch, dtype)) for name in ("w", "unused")}
+    check = partial(check_gradient, partial(layer, jnp), (params, torch.tensor([0, 2]), "sin"))
+    assert check(backward=torch_backward(partial(layer, torch))).ok
+    wrong = torch_backward(lambda params, rows, mode: layer(torch, params, rows, "cos"))
+    assert "still fail" in str(check(backward=wrong, shrink=True))
+
+
+def test_gradients_are_matched_by_their_keys():
+    params = OrderedDict(w=X, b=X[0])
+    check = partial(check_gradient, lambda params: params["w"] + params["b"], (params,))
+    assert check(backward=lambda dy, _: {"b": dy.sum(0), "w": dy}).ok
+    assert "one of them has params['b']" in str(check(backward=lambda dy, _: {"w": dy}))
+
+
+def test_a_gradient_for_integers_is_said_to_be_unchecked():
+    check = partial(check_gradient, lambda n, w: n * w, (np.arange(5), X[0]))
+    assert "n holds no floats" in str(check(backward=lambda dy, n, w: (dy * w, dy * n)))
+    assert not check(backward=lambda dy, n, w: (None, dy * n)).notes
