@@ -1,7 +1,9 @@
 """Finds what a graph's tensors are for: data or target, prediction or loss."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from msjax.errors import ArgumentError
 from msjax.graph.graph import Graph
 from msjax.graph.steps import Step, downstream, needed_for, upstream
 
@@ -134,3 +136,22 @@ def network_variables(graph: Graph, roles: Roles) -> tuple[list[str], list[str]]
         [graph.names[t] for t in used if t not in statistics and graph.tensors[t].is_weight],
         [graph.names[t] for t in used if t in statistics or not graph.tensors[t].is_weight],
     )
+
+
+def node_outputs(graph: Graph, roles: Roles, names: Sequence[str]) -> tuple[int, ...]:
+    """The first output of each named node, among those between the data and the predictions."""
+    steps = needed_for(graph.steps, roles.predictions)
+    varying = downstream(steps, roles.data)
+    made = {step.name: step.outputs[0] for step in steps if step.outputs[0] in varying}
+
+    def output(name: str) -> int:
+        found = [t for full, t in made.items() if name in (full, full.rpartition("/")[2])]
+        if len(found) != 1:
+            last = ", ".join(repr(full.rpartition("/")[2]) for full in list(made)[-5:])
+            raise ArgumentError(
+                f"{len(found)} of the network's nodes are named {name!r}; the last ones are "
+                f"{last}, and `msjax inspect` lists all"
+            )
+        return found[0]
+
+    return tuple(map(output, names))

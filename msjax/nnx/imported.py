@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from msjax import schema
 from msjax.errors import ArgumentError, DataError
 from msjax.graph import Graph, Program, export
 from msjax.graph.batch_axes import find_batch_axes
-from msjax.graph.roles import index_bounds, indexed_table, network_variables
+from msjax.graph.roles import index_bounds, indexed_table, network_variables, node_outputs
 from msjax.graph.steps import needed_for
 from msjax.graph.values import cast, refuse_byte_images, require_within
 from msjax.nnx._grouping import in_groups
@@ -25,13 +26,22 @@ from msjax.schema.primitive import suggestion
 
 
 def load(
-    source: Source, *, batch_axis: int | None = None, rngs: nnx.Rngs | None = None
+    source: Source,
+    *,
+    outputs: str | Sequence[str] = (),
+    batch_axis: int | None = None,
+    rngs: nnx.Rngs | None = None,
 ) -> "Imported":
-    """The network in a training or an inference file, in eval mode. `rngs` is for dropout.
+    """The network in a training or an inference file, in eval mode.
 
-    `batch_axis` is the inputs' axis that holds the samples. By default the graph tells it.
+    Args:
+        outputs: Return the outputs of these nodes, named as `msjax inspect` shows them, in place
+            of the predictions. The layers after them are left out.
+        batch_axis: The inputs' axis that holds the samples. By default the graph tells it.
+        rngs: For dropout.
     """
-    return Imported(_Loaded(source), batch_axis, nnx.Rngs(0) if rngs is None else rngs)
+    nodes = (outputs,) if isinstance(outputs, str) else tuple(outputs)
+    return Imported(_Loaded(source, nodes), batch_axis, nnx.Rngs(0) if rngs is None else rngs)
 
 
 class _Loaded(Program):
@@ -40,20 +50,30 @@ class _Loaded(Program):
     It is static in the module's pytree, so two modules match only if their programs are equal.
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, nodes: tuple[str, ...] = ()) -> None:
         super().__init__(Graph(schema.read(source)))
+        self._nodes = nodes
+        if nodes:
+            ends = node_outputs(self.graph, self.roles, nodes)
+            self.roles = self.roles._replace(predictions=ends)
         self.tables = {tensor: indexed_table(self.graph, tensor) for tensor in self.roles.data}
         # Not of the bytes that were read, which a pickled copy no longer has.
-        self._digest = hashlib.sha256(schema.to_bytes(self.graph.file)).digest()
+        self._identity = hashlib.sha256(schema.to_bytes(self.graph.file)).digest(), nodes
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Loaded) and self._digest == other._digest
+        return isinstance(other, _Loaded) and self._identity == other._identity
 
     def __hash__(self) -> int:
-        return hash(self._digest)
+        return hash(self._identity)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Loaded, (schema.to_bytes(self.graph.file),)
+        return _Loaded, (schema.to_bytes(self.graph.file), self._nodes)
+
+
+class _Variables(nnx.Dict):
+    """Prints shapes, as a layer does, where `nnx.Dict` prints every value."""
+
+    __nnx_repr__ = nnx.Module.__nnx_repr__
 
 
 class Imported(nnx.Module):
@@ -73,7 +93,7 @@ class Imported(nnx.Module):
         kinds: dict[str, Any] = dict.fromkeys(weights, nnx.Param) | dict.fromkeys(
             statistics, nnx.BatchStat
         )
-        self.variables = nnx.Dict(
+        self.variables = _Variables(
             {name: kind(jnp.array(initial[name])) for name, kind in kinds.items()}
         )
         steps = needed_for(graph.steps, program.roles.predictions)
@@ -81,12 +101,17 @@ class Imported(nnx.Module):
         self.rngs = nnx.data(rngs["dropout"].fork() if is_random else None)
         self.program = program
         self.learns_statistics = any(step.op.kwargs.get("batch_statistics") for step in steps)
-        specs = [graph.spec(tensor) for tensor in program.roles.data]
+        specs = self.inputs
         with jax.core.eval_context():  # it needs real numbers, also under `nnx.eval_shape`
             axes = find_batch_axes(
                 jax.jit(program.predict), initial, specs, [batch_axis] * len(specs)
             )
         self.axes = axes
+
+    @property
+    def inputs(self) -> tuple[schema.TensorSpec, ...]:
+        """The data inputs, with their names, and their shapes at the file's batch size."""
+        return tuple(map(self.program.graph.spec, self.program.roles.data))
 
     def set_view(
         self, deterministic: bool | None = None, use_running_average: bool | None = None
@@ -98,7 +123,7 @@ class Imported(nnx.Module):
             self.use_running_average = use_running_average
 
     def __call__(self, *inputs: Array) -> Any:
-        specs = [self.program.graph.spec(tensor) for tensor in self.program.roles.data]
+        specs = self.inputs
         if len(inputs) != len(specs):
             raise DataError(
                 f"expected the inputs {[spec.name for spec in specs]}, got {len(inputs)}"

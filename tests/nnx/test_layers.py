@@ -332,3 +332,18 @@ def test_a_loaded_module_trains_on_a_sharded_batch(name, copies):
 def test_an_lstm_from_torch_can_be_abstract():
     weights = layers.LSTM(3, 4, rngs=nnx.Rngs(0)).to_torch()
     assert nnx.eval_shape(lambda: layers.LSTM.from_torch(weights)).weight_ih_l0.shape == (16, 3)
+
+
+def test_a_loaded_module_can_end_at_its_features(tmp_path, rng):
+    path, x = model_path("lenet_momentum"), normal(rng, 5, 28, 20, 1)
+    whole, module = layers.load(path), layers.load(path, outputs=["ReLU-op17", "MaxPool-op5"])
+    features, maps = pickle.loads(pickle.dumps(module))(x)
+    weight, bias = (whole.variables[name][...] for name in ("9.weight", "9.bias"))
+    assert_close(features @ weight.T + bias, whole(x))
+    assert (maps.shape, "9.bias" in module.variables) == ((5, 12, 8, 4), False)
+    module.save(tmp_path / "features.ms", inference=True)
+    assert_close(msjax.load(tmp_path / "features.ms").predict(x), (features, maps))
+    assert nnx.graphdef(whole) != nnx.graphdef(module)
+    assert len(str(whole).splitlines()) < 60
+    with pytest.raises(MsjaxError, match=r"named 'ReluGrad-op33'; the last .*BiasAdd-op20"):
+        layers.load(path, outputs="ReluGrad-op33")
