@@ -4,7 +4,6 @@ import math
 import os
 import signal
 import warnings
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,7 +11,7 @@ import typer
 
 from msjax.cli.data import Data, Pad, Scale, read, require_one_scale
 from msjax.cli.output import AsJson, complain, say, show_json
-from msjax.errors import ArgumentError, DivergenceError, UnsupportedError
+from msjax.errors import ArgumentError, DivergenceError
 
 if TYPE_CHECKING:
     from msjax.train import Model
@@ -82,8 +81,6 @@ def train(
     callbacks: list[Any] = [Checkpoint(output), *([] if decay is None else [StepDecay(decay)])]
     callbacks += [Checkpoint(best, "val_loss")] if best else []
     callbacks += [EarlyStopping(patience=patience)] if patience else []
-    with suppress(UnsupportedError):  # a file may have no optimizer node
-        say(f"starting epoch {loaded.epoch + 1} at the learning rate {loaded.learning_rate:.3g}")
     warnings.showwarning = lambda message, *_, **__: say(message, stderr=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a scheduler stops a job
     try:

@@ -138,5 +138,7 @@ def _check_tensor(tensor: Tensor) -> None:
 def require_writable(path: str | os.PathLike[str]) -> None:
     """Refuse now what `write` would refuse after the work is done."""
     path = Path(path)
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+    if not path.parent.is_dir():
+        raise ArgumentError(f"{path}: cannot write a file there, as its folder does not exist")
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise ArgumentError(f"{path}: cannot write a file there")

@@ -1,12 +1,18 @@
 """The best value so far of one entry in the history."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Literal
 
 from msjax.errors import ArgumentError, DataError
 
 Mode = Literal["min", "max"] | None
+
+
+def require_entry(monitor: str, names: Collection[str]) -> None:
+    if monitor not in names:
+        hint = "; pass validation=" * (monitor.startswith("val_") and "val_loss" not in names)
+        raise ArgumentError(f"cannot monitor {monitor!r}: the history has {', '.join(names)}{hint}")
 
 
 class Best:
@@ -25,10 +31,7 @@ class Best:
 
     def is_beaten(self, logs: Mapping[str, float]) -> bool:
         """Whether `logs` has a better value. The first one must be finite."""
-        if self.monitor not in logs:
-            raise ArgumentError(
-                f"cannot monitor {self.monitor!r}: the history has {', '.join(logs)}"
-            )
+        require_entry(self.monitor, logs)
         value = logs[self.monitor]
         if self.value is not None:
             return bool(self._sign * value < self._sign * self.value)

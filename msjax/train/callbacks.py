@@ -13,7 +13,7 @@ import os
 import re
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -22,7 +22,7 @@ import numpy as np
 from msjax.errors import ArgumentError, MsjaxError
 from msjax.graph import Graph
 from msjax.schema.file import read, require_writable
-from msjax.train.best import Best, Mode
+from msjax.train.best import Best, Mode, require_entry
 
 if TYPE_CHECKING:
     from msjax.train.model import Model
@@ -42,6 +42,17 @@ def in_order(callbacks: Iterable[Callback]) -> list[Callback]:
         if isinstance(callback, type) or not callable(callback):
             raise ArgumentError(f"a callback is a function or an instance, got {callback!r}")
     return ordered
+
+
+def require_monitored(callbacks: Sequence[Callback], classifies: bool, validates: bool) -> None:
+    """Refuse before the first epoch a `monitor` that the history will not have."""
+    if not all(type(each) in (Checkpoint, EarlyStopping, StepDecay) for each in callbacks):
+        return  # another callback may add it
+    names = ["loss", *["accuracy"] * classifies]
+    names += [f"val_{name}" for name in names if validates]
+    for callback in callbacks:
+        if monitor := getattr(callback, "monitor", None):
+            require_entry(monitor, names)
 
 
 def _turn(callback: Callback) -> int:

@@ -1,14 +1,16 @@
 """Predictions and metrics for any number of samples, from a graph of one batch size."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from msjax.errors import DataError
-from msjax.train.batches import Batcher
+from msjax.train.batches import Batcher, is_stream
 from msjax.train.feed import Feed
 from msjax.train.inputs import arrange
+from msjax.train.metrics import Accuracy
 
 
 def batches(batcher: Batcher, data: Any) -> Iterator[tuple[list[np.ndarray], int]]:
@@ -74,6 +76,21 @@ def evaluate(run: Callable[..., dict[str, Any]], batcher: Batcher, data: Any) ->
         for name in sorted(weighted[0][1], reverse=True)
     }
     return {name: mean for name, mean in means.items() if name == "loss" or not np.isnan(mean)}
+
+
+def classify(run: Callable[..., Sequence[Any]], feed: Feed, data: Any) -> dict[str, float]:
+    """The accuracy of what `run` predicts, on data that end in class labels."""
+    advice = "; an inference file has no loss, so score other targets yourself from `predict`"
+    first = data
+    if is_stream(data, len(feed.data) + 1):
+        first = next(rest := iter(data), None)
+        data = itertools.chain([first], rest)
+    last = list(first)[-1:] if isinstance(first, tuple | list) else []
+    labels = [first.get("labels")] if isinstance(first, Mapping) else last
+    channels_first = any(map(feed.has_pixel_classes, labels))
+    batcher = feed.class_batcher(advice, channels_first)
+    accuracy = Accuracy(batcher.axes[-1], channels_first=channels_first)
+    return evaluate(lambda b: {"accuracy": accuracy(run(b[:-1])[0], b[-1])}, batcher, data)
 
 
 def _filled(batcher: Batcher, batch: list[np.ndarray], count: int) -> list[np.ndarray]:

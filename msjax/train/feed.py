@@ -14,7 +14,7 @@ from msjax.graph.roles import input_bounds
 from msjax.schema import TensorSpec
 from msjax.train.batches import Batcher
 from msjax.train.inputs import Input
-from msjax.train.metrics import Accuracy
+from msjax.train.metrics import Accuracy, channels_last
 
 _CLASS_STEPS = {
     "SparseSoftmaxCrossEntropyWithLogits",
@@ -86,9 +86,10 @@ class Feed:
     def data_batcher(self) -> Batcher:
         return Batcher(self.data, self.required_axes.data, self.required_axes.size)
 
-    def class_batcher(self, advice: str) -> Batcher:
+    def class_batcher(self, advice: str, channels_first: bool = False) -> Batcher:
         """For the data and then class labels, which the graph has no input for."""
         shape, axis = self.predictions[0].shape or (), self.required_axes.predictions[0]
+        shape = channels_last(shape) if channels_first else shape
         if axis.position == len(shape) - 1 or shape[-1] < 2:
             raise DataError(
                 f"predictions of shape {list(shape)} have no axis of classes, "
@@ -96,6 +97,11 @@ class Feed:
             )
         labels = Input(TensorSpec(shape[:-1], "int32", name="labels"), shape[-1], advice=advice)
         return self.data_batcher.with_target(labels, axis)
+
+    def has_pixel_classes(self, labels: Any) -> bool:
+        """Whether `labels` are NHW or one-hot NHWC, for predictions that are NCHW."""
+        shape, given = self.predictions[0].shape or (), np.shape(labels)[1:]
+        return shape[1:3] != given[:2] == channels_last(shape)[1:3] and len(shape) == 4
 
     @cached_property
     def batcher(self) -> Batcher:
@@ -116,6 +122,8 @@ class Feed:
             return None
         position = self._graph.inputs.index(self._roles.targets[0])
         target, shape = self.inputs[position], self.predictions[0].shape or (1,)
+        channels_first = shape != target.shape == channels_last(shape)
+        shape = target.shape if channels_first else shape
         kinds = [step.kind for step in self._roles.loss_steps]
         threshold = next((_THRESHOLDS[kind] for kind in kinds if kind in _THRESHOLDS), None)
         labelled = target.classes == shape[-1] and np.prod(target.forms()[1]) == np.prod(shape[:-1])
@@ -126,6 +134,7 @@ class Feed:
             measure = Accuracy(axis, only_one_hot=_CLASS_STEPS.isdisjoint(kinds))
         else:
             return None
+        measure = measure._replace(channels_first=channels_first)
         return lambda predictions, batch: measure(predictions[0], batch[position])
 
     def prepare(self) -> "Feed":

@@ -21,7 +21,7 @@ from msjax.train.feed import Feed
 from msjax.train.fitting import Trainer
 from msjax.train.inputs import Input
 from msjax.train.loop import Loop
-from msjax.train.metrics import Accuracy
+from msjax.train.metrics import Accuracy, channels_last
 from msjax.train.placement import Placement
 
 Loss = Callable[[Any, Array], Array]
@@ -55,6 +55,9 @@ def _accuracy(batcher: Batcher, predicted: tuple[int, ...]) -> Accuracy | None:
     target, axis = batcher.inputs[-1], batcher.axes[-1]
     if target.holds_indices:
         return Accuracy(axis)
+    if len(predicted) == 4 and predicted[1] > 1 and target.spec.dtype.kind == "i":
+        is_per_pixel = target.shape == channels_last(predicted)[:-1]
+        return Accuracy(axis, channels_first=True) if is_per_pixel else None
     has_classes = axis.position < len(predicted) - 1 and predicted[-1] > 1
     return Accuracy(axis, only_one_hot=True) if has_classes and target.shape == predicted else None
 

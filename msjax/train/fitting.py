@@ -10,7 +10,7 @@ from rich.console import Console
 
 from msjax.errors import ArgumentError, DataError, DivergenceError, located
 from msjax.train.batches import Batcher
-from msjax.train.callbacks import Callback, Logs, in_order
+from msjax.train.callbacks import Callback, Logs, in_order, require_monitored
 from msjax.train.interrupts import kept_interrupts, raise_lost_interrupt
 from msjax.train.loop import Loop
 
@@ -27,6 +27,7 @@ class Trainer(NamedTuple):
     batcher: Batcher
     evaluate: Callable[[Any], dict[str, float]]
     classifies: bool
+    has_rate: bool = False  # whether `Model.learning_rate` is the one that it uses
 
 
 @kept_interrupts()
@@ -47,6 +48,7 @@ def fit(
     if epochs > 1 and (isinstance(data, Iterator) or isinstance(validation, Iterator)):
         raise DataError("an iterator lasts for one epoch; pass an iterable that can start again")
     callbacks, batcher = in_order(callbacks), trainer.batcher
+    require_monitored(callbacks, trainer.classifies, validation is not None)
     with located("validation"):
         if validation is not None and not batcher.is_stream(validation):
             for _ in batcher.chunks(validation):  # refuse it now, and not after an epoch
@@ -82,6 +84,7 @@ def fit(
             console.print(
                 f"epoch {model.epoch}",
                 *(f"{n} {v:.4{'f' if abs(v) < 1e6 else 'e'}}" for n, v in logs.items()),
+                *([f"learning rate {model.learning_rate:.3g}"] if trainer.has_rate else []),
                 sep="  ",
                 soft_wrap=True,
             )

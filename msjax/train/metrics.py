@@ -8,15 +8,22 @@ from jax import Array
 from msjax.graph.batch_axes import Axis
 
 
+def channels_last(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """NCHW as NHWC. The converter does that to a file's inputs, but not to its predictions."""
+    return (shape[0], *shape[2:], shape[1]) if len(shape) == 4 else shape
+
+
 class Accuracy(NamedTuple):
     """With a `threshold` every prediction is a yes or a no; without, the last axis is the class."""
 
     axis: Axis
     threshold: float | None = None
     only_one_hot: bool = False  # for a loss that may be a regression's: NaN for other targets
+    channels_first: bool = False  # the predictions are NCHW, and the targets NHWC or NHW
 
     def __call__(self, predictions: Array, targets: Array) -> Array:
         """The share of each sample's predictions that are right."""
+        predictions = jnp.moveaxis(predictions, 1, -1) if self.channels_first else predictions
         if self.threshold is not None:
             right = (predictions > self.threshold) == (targets.reshape(predictions.shape) > 0.5)
         else:
@@ -24,6 +31,9 @@ class Accuracy(NamedTuple):
             labels = targets.reshape(predictions.shape).argmax(-1) if one_hot else targets
             right = predictions.argmax(-1) == labels.reshape(predictions.shape[:-1])
             right &= ~jnp.isnan(predictions).any(-1)
+            # A label that the loss ignores leaves no accuracy to report.
+            ignored = (labels < 0) | (labels >= predictions.shape[-1])
+            right = jnp.where(ignored.any(), jnp.nan, right)
         right = jnp.moveaxis(right, self.axis.position, 0)
         shares = right.reshape(len(right) // self.axis.rows, -1).mean(1, dtype=jnp.float32)
         if not self.only_one_hot:

@@ -25,7 +25,6 @@ from msjax.train import evaluation, fitting
 from msjax.train.callbacks import Callback
 from msjax.train.feed import Feed
 from msjax.train.inputs import arrange
-from msjax.train.metrics import Accuracy
 from msjax.train.own_nodes import OwnNodes
 from msjax.train.placement import Placement
 from msjax.train.schedules import Schedule, require_running
@@ -231,15 +230,7 @@ class Model:
         feed, variables = self._feed, self.state.variables
         if self.program.roles.loss is not None:
             return self._own_nodes.evaluate(variables, data)
-        batcher = feed.class_batcher(
-            "; an inference file has no loss, so score other targets yourself from `predict`"
-        )
-        accuracy = Accuracy(batcher.axes[-1])
-
-        def measure(batch: Sequence[Any]) -> dict[str, Array]:
-            return {"accuracy": accuracy(self._predict(variables, batch[:-1])[0], batch[-1])}
-
-        return evaluation.evaluate(measure, batcher, data)
+        return evaluation.classify(partial(self._predict, variables), feed, data)
 
     def fit(
         self,

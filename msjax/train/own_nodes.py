@@ -11,6 +11,7 @@ from jax import Array
 from msjax.errors import ArgumentError
 from msjax.graph import Program, State
 from msjax.graph.roles import network_variables
+from msjax.populate.optimizer import OPTIMIZERS
 from msjax.train import evaluation
 from msjax.train.feed import Feed
 from msjax.train.fitting import Trainer
@@ -47,6 +48,7 @@ class OwnNodes:
             feed.batcher,
             lambda data: self.evaluate(current().variables, data),
             feed.accuracy is not None,
+            has_rate=any(step.kind in OPTIMIZERS for step in program.roles.writers),
         )
 
     def _measures(self, variables: Mapping[str, Array], batch: Sequence[Array]) -> dict[str, Array]:

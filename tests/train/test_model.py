@@ -402,6 +402,8 @@ def test_callbacks_do_not_carry_one_model_into_another(tmp_path):
     [
         ({"validation": (samples(20)[0], np.full(20, 99))}, "validation: .* label 99"),
         ({"callbacks": [Checkpoint("no/such/folder.ms")]}, "cannot write"),
+        ({"callbacks": [EarlyStopping()]}, "pass validation="),
+        ({"callbacks": [EarlyStopping("f1", mode="max")]}, "cannot monitor 'f1'"),
         ({"callbacks": [EarlyStopping]}, "an instance"),
         ({"callbacks": StepDecay(0.5)}, "must be a list"),
         ({"callbacks": [StepDecay(0.5)], "schedule": optax.constant_schedule(1)}, "the schedule"),
@@ -485,8 +487,28 @@ def test_fine_tuning_on_a_class_for_each_pixel():
         return ops.sparse_softmax_cross_entropy(jnp.moveaxis(predictions, 1, -1), classes)
 
     data = x, masks.argmax(-1)
-    first, second = model.fine_tune(data, 2, loss=loss, optimizer=optax.sgd(0.01))["loss"]
-    assert second < first
+    history = model.fine_tune(data, 2, loss=loss, optimizer=optax.sgd(0.01), validation=data)
+    assert history["loss"][1] < history["loss"][0]
+    assert_close(history["val_accuracy"][1], np.mean(model.predict(x).argmax(1) == data[1]))
+    ignored = model.fine_tune(
+        (x, data[1] * 255), loss=lambda p, t: loss(p, t // 255), optimizer=optax.sgd(0.01)
+    )
+    assert list(ignored) == ["loss"]
+
+
+def test_the_accuracy_of_pixels():
+    model, (x, masks) = load("unet_resize"), golden_batches("unet_resize")[0]
+    scores, classes = model.predict(x).transpose(0, 2, 3, 1), masks.argmax(-1)
+    assert_close(model.evaluate(x, masks)["accuracy"], np.mean((scores > 0) == (masks > 0.5)))
+    deployed = msjax.load(MODELS / "unet_resize" / "infer.ms")
+    want = {"accuracy": np.mean(deployed.predict(x).argmax(1) == classes)}
+    for data in (x, classes), (x, np.eye(2)[classes]), iter([(x, classes)] * 2):
+        assert_close(deployed.evaluate(data), want)
+
+
+def test_the_progress_line_shows_the_rate(capsys):
+    load().fit(samples(20), schedule=optax.constant_schedule(2.5e-6), progress=True)
+    assert "learning rate 2.5e-06" in capsys.readouterr().err
 
 
 def test_a_callback_cannot_set_a_rate_that_a_schedule_owns():
