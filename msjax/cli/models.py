@@ -38,7 +38,9 @@ def train(
         int | None,
         typer.Option(min=1, help="Stop after this many epochs with no less validation loss."),
     ] = None,
-    learning_rate: Annotated[float | None, typer.Option(help="Replace the file's rate.")] = None,
+    learning_rate: Annotated[
+        float | None, typer.Option("--learning-rate", "--lr", help="Replace the file's rate.")
+    ] = None,
     decay: Annotated[
         float | None, typer.Option(help="Multiply the rate by this after each epoch.")
     ] = None,
@@ -111,7 +113,9 @@ def evaluate(
     samples = read(data, loaded.inputs, "test", scale, pad)
     measures = loaded.evaluate(samples.arrays)
     say(f"evaluated on {samples}", stderr=True)
-    show_json(measures) if as_json else say("  ".join(f"{n} {v:.4f}" for n, v in measures.items()))
+    from msjax.train.metrics import shown
+
+    show_json(measures) if as_json else say(shown(measures))
     if not math.isfinite(measures.get("loss", 0)):
         complain("the loss is not finite: look for NaN or huge values in the data")
         raise typer.Exit(1)
@@ -142,6 +146,8 @@ def run(
     else:
         np.savez(output, **{f"out{index}": array for index, array in enumerate(arrays)})
     say(f"saved {', '.join(str(list(array.shape)) for array in arrays)} to {output}")
+    if any(np.isnan(array).any() for array in arrays):
+        say("some predictions are NaN: look for NaN or huge values in the data", stderr=True)
 
 
 def export(model: ModelPath, output: Output, force: Force = False) -> None:

@@ -1,5 +1,6 @@
 """Finds what a graph's tensors are for: data or target, prediction or loss."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,11 @@ _LOSSES = (
     "BinaryCrossEntropy",
     "SmoothL1Loss",
 )
+_TARGET_BOUNDS = {
+    "SigmoidCrossEntropyWithLogits": (0, 1),
+    "BinaryCrossEntropy": (0, 1),
+    "SoftmaxCrossEntropyWithLogits": (0, math.inf),  # a row may carry a weight
+}
 _REARRANGEMENTS = ("Reshape", "Transpose", "Flatten", "ExpandDims", "Squeeze", "Unsqueeze", "Cast")
 _SELECTIONS = (*_REARRANGEMENTS, "StridedSlice", "SliceFusion", "Split", "Unstack")
 _ARITHMETIC = (
@@ -79,12 +85,12 @@ def find_roles(graph: Graph) -> Roles:
     return Roles(data, targets, predictions, losses[0], loss_steps, writers)
 
 
-def input_bounds(graph: Graph, tensor: int) -> tuple[int, int] | None:
-    """The range of an input that indexes a table, or that is the target of a binary loss."""
+def input_bounds(graph: Graph, tensor: int) -> tuple[float, float] | None:
+    """The range of an input that indexes a table, or that is the target of a cross-entropy."""
     if (table := indexed_table(graph, tensor)) is not None:
         return index_bounds(graph.tensors[table])
-    kinds = {step.kind for step in _second_operand_of(graph, tensor)}
-    return (0, 1) if kinds & {"SigmoidCrossEntropyWithLogits", "BinaryCrossEntropy"} else None
+    kinds = (step.kind for step in _second_operand_of(graph, tensor))
+    return next((_TARGET_BOUNDS[kind] for kind in kinds if kind in _TARGET_BOUNDS), None)
 
 
 def indexed_table(graph: Graph, tensor: int) -> int | None:

@@ -32,7 +32,7 @@ def refuse_byte_images(name: str | None, array: Any) -> None:
         )
 
 
-def require_within(name: str | None, array: Any, bounds: tuple[int, int] | None) -> None:
+def require_within(name: str | None, array: Any, bounds: tuple[float, float] | None) -> None:
     if bounds is not None:
         (low, high), values = bounds, np.asarray(array)
         if (outside := values[(values < low) | (values > high)]).size:

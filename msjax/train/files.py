@@ -59,8 +59,13 @@ def prepare_images(
             f"input {spec.name!r} takes floats, and these are bytes: "
             "pass --scale 1/255 for 0..1, or --scale 1"
         )
+    if images.dtype == np.uint8 and scale is not None and scale > 1:
+        raise DataError(f"--scale multiplies, and these are bytes; did you mean 1/{scale:g}?")
     shape = spec.shape or ()
-    if images.ndim == 3 and len(shape) == 4 and images.shape != shape[1:]:
+    padded = tuple(size + 2 * pad for size in images.shape[:2])
+    if len(shape) == 4 and (*padded, *(images.shape[2:] or (1,))) == shape[1:]:
+        images = images[None]  # a single one
+    if images.ndim == 3 and len(shape) == 4:
         images = images[..., None]
     if pad:
         if images.ndim != 4:

@@ -9,6 +9,7 @@ from rich import progress as rich
 from rich.console import Console
 
 from msjax.errors import ArgumentError, DataError, DivergenceError, located
+from msjax.train import metrics
 from msjax.train.batches import Batcher
 from msjax.train.callbacks import Callback, Logs, in_order, require_monitored
 from msjax.train.interrupts import kept_interrupts, raise_lost_interrupt
@@ -83,7 +84,7 @@ def fit(
         if shown:
             console.print(
                 f"epoch {model.epoch}",
-                *(f"{n} {v:.4{'f' if abs(v) < 1e6 else 'e'}}" for n, v in logs.items()),
+                metrics.shown(logs),
                 *([f"learning rate {model.learning_rate:.3g}"] if trainer.has_rate else []),
                 sep="  ",
                 soft_wrap=True,

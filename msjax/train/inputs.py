@@ -19,7 +19,7 @@ class Input(NamedTuple):
 
     spec: TensorSpec
     classes: int | None = None
-    bounds: tuple[int, int] | None = None
+    bounds: tuple[float, float] | None = None
     advice: str = ""
 
     @property

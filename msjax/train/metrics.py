@@ -1,11 +1,16 @@
-"""Accuracy, for the graphs that classify."""
+"""Accuracy, for the graphs that classify, and how measures are printed."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from msjax.graph.batch_axes import Axis
+
+
+def shown(measures: Mapping[str, float]) -> str:
+    return "  ".join(f"{n} {v:.4{'f' if abs(v) < 1e6 else 'e'}}" for n, v in measures.items())
 
 
 def channels_last(shape: tuple[int, ...]) -> tuple[int, ...]:

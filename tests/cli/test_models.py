@@ -11,7 +11,7 @@ import pytest
 import msjax
 from msjax import MsjaxError
 from msjax.schema import TensorSpec
-from msjax.train.files import read_arrays
+from msjax.train.files import prepare_images, read_arrays
 from tests.helpers import Builder, assert_close, model_path, python
 
 LENET = model_path("lenet_momentum")
@@ -88,6 +88,7 @@ def test_a_terminated_training_is_saved(folder):
         (("export", LENET, "-o", "t10k-labels.idx1-ubyte"), "pass --force"),
         (("train", LENET, ".", "-o", "e{epoch}.ms"), "give one file's name"),
         (("train", LENET, ".", *PREPARE, "--validation", "scaled.npz", "-o", "o.ms"), "one scale"),
+        (("eval", LENET, ".", "--scale", "255"), "did you mean 1/255"),
         (("eval", LENET, "."), "pass --scale 1/255"),
         (("eval", model_path("resnet_bn"), ".", *PREPARE), "3 channels, and these have 1"),
         (
@@ -224,3 +225,9 @@ def test_a_loss_of_nan_fails_in_valid_json(folder):
     np.savez("nan.npz", x=np.full((10, 7), np.nan), y=np.zeros(10, int))
     result = command("eval", model_path("mlp_bn1d"), "nan.npz", "--json")
     assert (result.returncode, json.loads(result.stdout)["loss"]) == (1, "NaN")
+
+
+@pytest.mark.parametrize("shape", [(24, 16), (24, 16, 1), (1, 24, 16), (1, 24, 16, 1)])
+def test_a_single_image_is_a_batch_of_one(shape):
+    got = prepare_images(IMAGES[0].reshape(shape), TensorSpec((8, 28, 20, 1), "float32"), 1, 2)
+    assert_close(got, np.pad(IMAGES[0], 2)[None, ..., None], 0)

@@ -426,6 +426,9 @@ def test_values_that_the_graph_makes_no_sense_of_are_refused():
         load("text_lstm").predict(words[0] + 30)
     with pytest.raises(MsjaxError, match="from 0 to 1"):
         load("unet_resize").train_step(masks[0], masks[1] * 255)
+    x, labels = samples(20)
+    with pytest.raises(MsjaxError, match="from 0 to inf, got -1"):
+        load().fit((x, np.eye(3)[labels] * 2 - 1))
 
 
 def test_resuming_keeps_the_best_checkpoint(tmp_path):
