@@ -42,7 +42,7 @@ def inspect(
         )
     say()
     show_table(
-        ("#", "primitive", "attributes", "inputs", "outputs", "name"),
+        ("#", "name", "primitive", "inputs", "outputs", "attributes"),
         map(_node_row, enumerate(found["nodes"])),
     )
     if found["unsupported"]:
@@ -57,4 +57,4 @@ def _node_row(numbered: tuple[int, dict[str, Any]]) -> tuple[Any, ...]:
     shapes = (
         " ".join(str(s).replace(" ", "") for s in node[side]) for side in ("inputs", "outputs")
     )
-    return index, node["primitive"], attributes, *shapes, str(node["name"]).rpartition("/")[2]
+    return index, str(node["name"]).rpartition("/")[2], node["primitive"], *shapes, attributes

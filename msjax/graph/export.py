@@ -36,7 +36,11 @@ def inference_file(program: Program, variables: Mapping[str, Any]) -> MetaGraph:
     steps = needed_for(graph.steps, program.roles.predictions)
     varying = downstream(steps, data)
     steps = [step for step in steps if not varying.isdisjoint(step.outputs)]
-    values = graph.bind(variables, ())
+    # Parameters may have been cast for training, and the nodes that use them have not.
+    values = {
+        tensor: np.asarray(value, graph.spec(tensor).dtype)
+        for tensor, value in graph.bind(variables, ()).items()
+    }
     fixed = sorted(
         {*(t for step in steps for t in step.inputs), *program.roles.predictions} - varying
     )

@@ -34,7 +34,7 @@ def in_groups(
         x.shape != (*shape[: a.position], samples * a.rows, *shape[a.position + 1 :])
         for x, shape, a in zip(data, shapes, axes.data, strict=True)
     ):
-        free = " with any number of samples" if axes else ""
+        free = f" with any size on axis {axes.data[0].position}" if axes else ""
         raise DataError(f"expected shapes like {shapes}{free}, got {[x.shape for x in data]}")
     is_even, groups = samples % axes.size == 0, (samples - 1) // axes.size + 1
     if whole and not is_even:

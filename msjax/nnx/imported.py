@@ -38,7 +38,7 @@ def load(
         outputs: Return the outputs of these nodes, named as `msjax inspect` shows them, in place
             of the predictions. The layers after them are left out.
         batch_axis: The inputs' axis that holds the samples. By default the graph tells it.
-        rngs: For dropout.
+        rngs: For dropout; by default `nnx.Rngs(0)`.
     """
     nodes = (outputs,) if isinstance(outputs, str) else tuple(outputs)
     return Imported(_Loaded(source, nodes), batch_axis, nnx.Rngs(0) if rngs is None else rngs)

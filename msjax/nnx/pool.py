@@ -8,6 +8,7 @@ from flax import nnx
 from jax import Array
 
 from msjax import ops
+from msjax.errors import ArgumentError
 from msjax.nnx._inputs import on_images, planar, spatial
 
 
@@ -22,9 +23,15 @@ class _Pool(nnx.Module):
     ) -> None:
         self.window_shape, self.strides = spatial(window_shape), strides
         self.padding, self.ceil_mode = padding, ceil_mode
+        self._is_bare_number = isinstance(window_shape, int)
 
     def _apply(self, pool: Any, x: Array, **options: Any) -> Array:
-        rank = len(self.window_shape)
+        rank, size = len(self.window_shape), self.window_shape[0]
+        if self._is_bare_number and x.ndim > 3:
+            raise ArgumentError(
+                f"a window of {size} is ambiguous for shape {x.shape}: give ({size}, {size}) "
+                f"for images, or ({size},) for one axis"
+            )
         options |= {
             "stride": planar(self.strides, rank, 1),
             "padding": planar(self.padding, rank, 0),

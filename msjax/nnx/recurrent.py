@@ -1,6 +1,7 @@
 """An LSTM layer with everything in one call."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -67,6 +68,8 @@ class LSTM(nnx.Module):
     ) -> None:
         if min(in_features, hidden_features, num_layers, proj_size + 1) < 1:
             raise ArgumentError("the LSTM's sizes and its number of layers must be positive")
+        if dropout and num_layers == 1:
+            warnings.warn("dropout acts between layers, and this LSTM has one", stacklevel=4)
         self.num_layers, self.directions, self.time_major = (
             num_layers,
             1 + bidirectional,
@@ -95,17 +98,28 @@ class LSTM(nnx.Module):
 
     @classmethod
     def from_torch(
-        cls, state_dict: Mapping[str, Any], time_major: bool = False, **options: Any
+        cls,
+        state_dict: Mapping[str, Any],
+        time_major: bool = False,
+        prefix: str = "",
+        **options: Any,
     ) -> "LSTM":
         """From the `state_dict` of a `torch.nn.LSTM`, as arrays or CPU tensors.
 
-        The layer takes the batch first, unless `time_major`.
+        The layer takes the batch first, unless `time_major`. A `prefix` such as "rnn." picks the
+        LSTM out of a whole model's `state_dict`.
         """
         if not isinstance(state_dict, Mapping):
             raise ArgumentError(f"expected `lstm.state_dict()`, got {type(state_dict).__name__}")
-        arrays = {name: _copied(value) for name, value in state_dict.items()}
+        arrays = {
+            name.removeprefix(prefix): _copied(value)
+            for name, value in state_dict.items()
+            if name.startswith(prefix)
+        }
         if "weight_ih_l0" not in arrays:
-            raise ArgumentError(f"expected the keys of a torch.nn.LSTM alone, got {list(arrays)}")
+            raise ArgumentError(
+                f"expected an LSTM's keys after the prefix {prefix!r}, got {list(state_dict)}"
+            )
         gates, features = arrays["weight_ih_l0"].shape
         directions = 1 + ("weight_ih_l0_reverse" in arrays)
         options.setdefault("rngs", nnx.Rngs(0))
@@ -142,12 +156,18 @@ class LSTM(nnx.Module):
         self.deterministic = self.deterministic if deterministic is None else deterministic
 
     def __call__(
-        self, x: Array, state: tuple[Array, Array] | None = None, *, lengths: Any = None
+        self,
+        x: Array,
+        state: tuple[Array, Array] | None = None,
+        *,
+        lengths: Any = None,
+        deterministic: bool | None = None,
     ) -> tuple[Array, tuple[Array, Array]]:
         """`state` is the initial `(h, c)`, shaped like the final one, and zero by default.
 
         `lengths` has the shape of the batch axes. Past a length, y is 0 and the state stays. One
         outside `[0, T]` is an error where its value is known, and is clipped under `jit`.
+        `deterministic` overrides the layer's mode for this call.
         """
         require_features(x, "in_features", self.in_features)
         x = x if self.time_major else jnp.moveaxis(x, -2, 0)
@@ -173,7 +193,8 @@ class LSTM(nnx.Module):
         operands = merged(x), weights, jax.tree.map(merged, state)
         if self.dtype is not None:
             operands = jax.tree.map(lambda array: array.astype(self.dtype), operands)
-        key = None if self.deterministic or self.rngs is None else self.rngs()
+        deterministic = self.deterministic if deterministic is None else deterministic
+        key = None if deterministic or self.rngs is None else self.rngs()
         lengths = lengths if isinstance(lengths, Array | None) else np.asarray(lengths)
         outputs = ops.lstm(
             *operands,

@@ -347,3 +347,29 @@ def test_a_loaded_module_can_end_at_its_features(tmp_path, rng):
     assert len(str(whole).splitlines()) < 60
     with pytest.raises(MsjaxError, match=r"named 'ReluGrad-op33'; the last .*BiasAdd-op20"):
         layers.load(path, outputs="ReluGrad-op33")
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_half_precision_parameters_are_saved_as_the_files(tmp_path, inference):
+    module, x = layers.load(model_path("resnet_bn")), golden_batches("resnet_bn")[0][0]
+    narrow = jax.tree.map(lambda p: p.astype("bfloat16"), nnx.state(module))
+    nnx.update(module, narrow)
+    module.save(tmp_path / "narrow.ms", inference=inference)
+    nnx.update(module, jax.tree.map(lambda p: p.astype("float32"), narrow))
+    assert_close(msjax.load(tmp_path / "narrow.ms").predict(x), module(x))
+
+
+def test_one_number_is_no_window_for_images():
+    assert layers.MaxPool(2)(jnp.ones((2, 8, 3))).shape == (2, 4, 3)
+    with pytest.raises(MsjaxError, match=r"give \(2, 2\) for images"):
+        layers.MaxPool(2)(jnp.ones((2, 8, 8, 3)))
+
+
+def test_an_lstm_from_a_whole_model_and_its_dropout():
+    lstm, x = layers.LSTM(3, 4, num_layers=2, rngs=nnx.Rngs(0)), jnp.ones((2, 5, 3))
+    whole = {f"rnn.{name}": value for name, value in lstm.to_torch().items()} | {"fc.bias": x}
+    dropping = layers.LSTM.from_torch(whole, prefix="rnn.", dropout=0.5)
+    assert_close(dropping(x, deterministic=True), lstm(x))
+    assert not np.allclose(dropping(x)[0], lstm(x)[0])
+    with pytest.warns(UserWarning, match="between layers"):
+        layers.LSTM(3, 4, dropout=0.5, rngs=nnx.Rngs(0))
