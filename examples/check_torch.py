@@ -20,4 +20,4 @@ class SiLU(torch.autograd.Function):
 
 
 x = torch.linspace(-4, 4, 1000).bfloat16()
-print(check_gradient(jax.nn.silu, (x,), backward=torch_backward(SiLU.apply)))
+print(check_gradient(jax.nn.silu, (x,), backward=torch_backward(SiLU)))

@@ -123,7 +123,7 @@ def _check(
     variants: Callable[[Subject], Iterable[tuple[str, Subject]]],
     shrink: bool,
 ) -> Report:
-    with calling.order_noted(subject):
+    with calling.errors_explained(subject):
         report = check(subject)
     notes = list(calling.mistakes(subject, check)) if report.verdict is Verdict.FAIL else []
     subject = subject._replace(by_differences=report.oracle == "differences")

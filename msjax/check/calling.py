@@ -24,13 +24,15 @@ def mistakes(subject: Subject, check: Callable[[Subject], Report]) -> Iterator[s
 
 
 @contextmanager
-def order_noted(subject: Subject) -> Iterator[None]:
-    """Arguments in the wrong order may also make the backward raise."""
+def errors_explained(subject: Subject) -> Iterator[None]:
+    """A backward that takes other arguments, or a candidate that is no JAX, raises in its code."""
     try:
         yield
     except Exception as error:
         for note in _wrong_order(subject):
             error.add_note(note)
+        if subject.candidate and isinstance(error, AttributeError) and "Tracer" in str(error):
+            error.add_note("a candidate is JAX; for PyTorch, give backward=torch_backward(f)")
         raise
 
 

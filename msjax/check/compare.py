@@ -1,5 +1,6 @@
 """Judges one set of gradients, for one cotangent, against the oracle."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,8 +34,11 @@ def compare(
     got: Arrays,
     precision: Precision,
     rng: np.random.Generator,
+    settled: Collection[int] = (),
 ) -> Comparison:
+    """The leaves in `settled` have failed already, and are spared the dear search for excuses."""
     want = oracle.gradient(arrays, cotangents)
+    got = [want[leaf] if leaf in settled else gradient for leaf, gradient in enumerate(got)]
     largest = precision.largest
     # Overflowing where the true value is past the dtype's range is the right answer.
     got = [

@@ -14,6 +14,8 @@ from msjax.check.tolerance import Precision, magnitude, typical
 
 Backward = Callable[[Arrays], Sequence[np.ndarray | None]]
 
+_ENOUGH_WRONG = 1000  # to show a failure's pattern without another cotangent
+
 
 def judge(
     name: str,
@@ -40,14 +42,15 @@ def judge(
     precision = Precision.of([array.dtype for array in given])
     rng = np.random.default_rng([seed, 1])
     with np.errstate(all="ignore"):  # NaN and infinity are findings here, not accidents
-        arrays, comparisons = _wide(problem.arrays), []
+        arrays, comparisons, settled = _wide(problem.arrays), [], set[int]()
         for cotangent, result in zip(cotangents, results, strict=True):
             got = [
                 np.zeros_like(a) if g is None else g for a, g in zip(arrays, result, strict=True)
             ]
             comparisons.append(
-                compare(oracle, arrays, _wide(cotangent), _wide(got), precision, rng)
+                compare(oracle, arrays, _wide(cotangent), _wide(got), precision, rng, settled)
             )
+            settled |= {i for i, w in enumerate(comparisons[-1].wrong) if w.sum() >= _ENOUGH_WRONG}
             if all(wrong.any() for wrong in comparisons[-1].wrong):
                 break
         findings = [_finding(problem, leaf, comparisons) for leaf in range(len(arrays))]

@@ -11,6 +11,7 @@ from msjax.check.tolerance import magnitude, typical
 
 _MAX_ROUNDS = 64
 _PATIENCE = 12
+_CROWD = 1000  # if so many suspects are valid, nearly every round clears some of them
 
 
 def _steps(sizes: np.ndarray, radius: float, reach: float) -> np.ndarray:
@@ -93,12 +94,13 @@ class Neighbourhood:
         for _ in range(_MAX_ROUNDS):
             count = sum(mask.sum() for mask in left)
             smooth = not any(jumps.any() for jumps in self.jumps())
-            if count == 0 or idle >= (1 if smooth else _PATIENCE):
+            if count == 0 or idle >= (1 if smooth else 2 if count > _CROWD else _PATIENCE):
                 break
             # Pushing the suspects harder than the rest makes each of them win its tie in turn.
             self.visit([rng.uniform(-1, 1, m.shape) + 2 * m * (idle % 2 == 0) for m in left])
             left = remaining()
-            idle = idle + 1 if sum(mask.sum() for mask in left) == count else 0
+            cleared = count - sum(mask.sum() for mask in left)
+            idle = idle + 1 if cleared <= count // _CROWD else 0
         return left
 
     def shares_add_up(self, gradients: Arrays) -> bool:

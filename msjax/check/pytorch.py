@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -10,32 +10,48 @@ import numpy as np
 from msjax.check.problem import is_float
 
 
-def torch_backward(function: Callable[..., Any], device: Any = "cpu") -> Callable[..., Any]:
-    """The `backward` that PyTorch's autograd gives `function`, such as a `Function`'s `apply`.
+class TorchBackward:
+    """A backward that can also give its forward's output, for comparing with the reference's."""
 
-    `function` gets the check's arguments with their arrays as tensors on `device`.
-    """
-    torch = importlib.import_module("torch")
+    def __init__(self, function: Callable[..., Any], device: Any) -> None:
+        self._function, self._device = function, device
+        self._torch = importlib.import_module("torch")
 
-    def tensor(value: Any) -> Any:
+    def output(self, *args: Any) -> Any:
+        return self._function(*self._tensors(args))
+
+    def __call__(self, cotangent: Any, *args: Any) -> Any:
+        args = self._tensors(args)
+        weights = map(self._tensor, filter(is_float, jax.tree.leaves(cotangent)))
+        with self._torch.enable_grad():
+            outputs = self._floats(self._function(*args))
+        pairs = [(y, w) for y, w in zip(outputs, weights, strict=True) if y.requires_grad]
+        self._torch.autograd.backward([y for y, _ in pairs], [w for _, w in pairs])
+        return jax.tree.map(lambda leaf: getattr(leaf, "grad", None), args)
+
+    def _tensors(self, args: Any) -> Any:
+        args = jax.tree.map(self._tensor, args)
+        for leaf in self._floats(args):
+            leaf.requires_grad_()
+        return args
+
+    def _tensor(self, value: Any) -> Any:
         if not hasattr(value, "shape"):
             return value
         array = np.asarray(value)
         if array.dtype.name == "bfloat16":
-            return tensor(np.asarray(array, np.float32)).bfloat16()
-        return torch.tensor(array.copy("K"), device=device)
+            return self._tensor(np.asarray(array, np.float32)).bfloat16()
+        return self._torch.tensor(array.copy("K"), device=self._device)
 
-    def floats(tree: Any) -> list[Any]:
-        return [t for t in jax.tree.leaves(tree) if torch.is_tensor(t) and t.is_floating_point()]
+    def _floats(self, tree: Any) -> list[Any]:
+        tensors = filter(self._torch.is_tensor, jax.tree.leaves(tree))
+        return [tensor for tensor in tensors if tensor.is_floating_point()]
 
-    def backward(cotangent: Any, *args: Any) -> Any:
-        args = jax.tree.map(tensor, args)
-        for leaf in floats(args):
-            leaf.requires_grad_()
-        outputs = floats(function(*args))
-        weights = filter(is_float, jax.tree.leaves(cotangent))
-        pairs = [(y, tensor(w)) for y, w in zip(outputs, weights, strict=True) if y.requires_grad]
-        torch.autograd.backward([y for y, _ in pairs], [w for _, w in pairs])
-        return jax.tree.map(lambda leaf: getattr(leaf, "grad", None), args)
 
-    return backward
+def torch_backward(function: Callable[..., Any], device: Any = "cpu") -> Callable[..., Any]:
+    """The `backward` that PyTorch's autograd gives a function, or an `autograd.Function`.
+
+    `function` gets the check's arguments with their arrays as tensors on `device`.
+    """
+    function = cast(Any, function).apply if isinstance(function, type) else function
+    return TorchBackward(function, device)

@@ -14,6 +14,7 @@ from msjax.check.differences import judge_by_differences
 from msjax.check.judge import judge
 from msjax.check.oracle import Oracle
 from msjax.check.problem import Arrays, MalformedGradients, Problem, is_float, to_numpy
+from msjax.check.pytorch import TorchBackward
 from msjax.check.report import Report, Verdict
 from msjax.check.rewrite import rules_in, without_rules
 from msjax.check.tolerance import magnitude
@@ -151,9 +152,11 @@ class Subject(NamedTuple):
     def _forward_differs(self, problem: Problem, oracle: Oracle) -> bool:
         forward = self.forward
         function = (lambda *args: forward(*args)[0]) if forward else self.candidate
+        if isinstance(self.backward, TorchBackward):
+            function = self.backward.output
         if function is None:
             return False
-        arrays = list(map(problem.native if forward else jnp.asarray, problem.arrays))
+        arrays = list(map(problem.native if self.backward else jnp.asarray, problem.arrays))
         outputs = jax.tree.leaves(function(*problem.arguments(arrays)))
         floats = filter(is_float, map(to_numpy, outputs))
         return any(map(_differs, floats, oracle.value(problem.arrays)))

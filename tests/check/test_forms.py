@@ -412,3 +412,26 @@ def test_a_gradient_for_integers_is_said_to_be_unchecked():
     check = partial(check_gradient, lambda n, w: n * w, (np.arange(5), X[0]))
     assert "n holds no floats" in str(check(backward=lambda dy, n, w: (dy * w, dy * n)))
     assert not check(backward=lambda dy, n, w: (None, dy * n)).notes
+
+
+def test_a_pytorch_functions_forward_is_compared_too(torch):
+    class Shifted(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x + 5)
+        backward = staticmethod(lambda context, dy: dy)
+
+    report = check_gradient(lambda x: x, (X,), backward=torch_backward(Shifted))
+    assert "forward results differ" in str(report)
+    assert check_gradient(lambda x: x + 5, (X,), backward=torch_backward(Shifted)).notes == ()
+    with pytest.raises(AttributeError, match="give backward=torch_backward"):
+        check_gradient(jnp.sin, (X,), candidate=lambda x: x.sin())
+
+
+def test_a_failed_argument_does_not_hide_anothers_failure_under_a_later_cotangent(rng):
+    calls = []
+
+    def backward(dy, a, b):
+        calls.append(dy)
+        return -dy, dy * (len(calls) != 3)
+
+    report = check_gradient(jnp.add, tuple(normal(rng, 2, 2000)), backward=backward)
+    assert [(f.verdict, f.count) for f in report.findings] == [("fail", 2000)] * 2
