@@ -65,6 +65,8 @@ def check_gradient(
         raise ArgumentError("forward provides the residuals for a backward, and there is none")
     if recorded is not None and (edges or under or shrink):
         raise ArgumentError("recorded arrays cannot be rerun for edges, under or shrink")
+    if isinstance(backward, type):
+        raise ArgumentError("backward is a class; wrap a PyTorch Function in torch_backward")
     if cotangents < 1 or seed < 0:
         raise ArgumentError(
             f"need a cotangent and a seed of 0 or more, got {cotangents} and {seed}"
@@ -93,12 +95,12 @@ def check_gradient(
             error
         ):
             raise
-        traced = ["the reference", *["the candidate"] * bool(candidate)]
-        traced += ["with `under` the backward"] * bool(under and backward)
-        raise ArgumentError(
-            f"{' and '.join(traced)} must be written in jax.numpy, not NumPy or PyTorch"
-            + "; other code goes in as backward=, PyTorch's by torch_backward" * bool(candidate)
-        ) from error
+        message = "the reference must be written in jax.numpy, not NumPy or PyTorch"
+        if candidate:
+            message += "; so must a candidate: give other code as backward=, or by torch_backward"
+        if backward and under:
+            message += "; with `under`, so must the backward"
+        raise ArgumentError(message) from error
     if report.ok and report.oracle == "itself" and candidate is None:
         warnings.warn(
             f"{report.name} has no custom rule, so its gradient was only seen to be finite; "

@@ -87,6 +87,8 @@ class _Evidence:
             )
         if not got.any():
             yield "it is zero everywhere: a path to this argument is missing"
+        if (size := magnitude(got)).any() and (size[size > 0] < 1e-300).mean() > 0.5:
+            yield "its values are denormal: float32 bits may have been read as float64"
         if len(results) > 1 and all(np.array_equal(result, results[0]) for result in results):
             yield "the cotangent is ignored: the result is the same for every one"
         if self._is(-want):

@@ -72,7 +72,9 @@ def judge(
     if verdict is Verdict.FAIL and _varies(results[0], backward(cotangents[0])):
         notes.append("the same call gives other results: look for a buffer that is not zeroed")
     if any(array.dtype.itemsize > precision.dtype.itemsize for array in problem.arrays):
-        notes.append(f"the tolerances are those of {precision.dtype}")
+        pairs = zip(problem.names, problem.arrays, strict=True)
+        coarsest = next((n for n, array in pairs if array.dtype == precision.dtype), "a result")
+        notes.append(f"the tolerances are those of {precision.dtype}, the dtype of {coarsest}")
     if any(
         f.verdict is Verdict.PASS and (f.error or 0) > 16 * precision.of_terms for f in findings
     ):

@@ -42,10 +42,11 @@ class Problem:
         self.function, self.args = function, jax.tree.unflatten(self._tree, self._leaves)
         _refuse_complex(self._leaves)
         self.positions = [i for i, leaf in enumerate(self._leaves) if is_float(leaf)]
-        self.arrays = [
-            np.asarray(jnp.asarray(leaf) if type(leaf) is float else leaf)
-            for leaf in (self._leaves[i] for i in self.positions)
-        ]
+        floats = [self._leaves[i] for i in self.positions]
+        # A Python number must not coarsen a check in float64.
+        is_wide = any(getattr(leaf, "dtype", None) == "float64" for leaf in floats)
+        number = np.float64 if is_wide else jnp.result_type(float)
+        self.arrays = [np.asarray(leaf, number if type(leaf) is float else None) for leaf in floats]
         self._argument_names = names = names or parameter_names(function, len(self.args))
         self._leaf_names = [names[path[0].idx] + keystr(path[1:]) for path, _ in paths]
         self.names = [self._leaf_names[i] for i in self.positions]

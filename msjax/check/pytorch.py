@@ -7,7 +7,7 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from msjax.check.problem import is_float
+from msjax.check.problem import MalformedGradients, is_float
 
 
 class TorchBackward:
@@ -18,16 +18,28 @@ class TorchBackward:
         self._torch = importlib.import_module("torch")
 
     def output(self, *args: Any) -> Any:
-        return self._function(*self._tensors(args))
+        return self._run(self._tensors(args))
 
     def __call__(self, cotangent: Any, *args: Any) -> Any:
         args = self._tensors(args)
-        weights = map(self._tensor, filter(is_float, jax.tree.leaves(cotangent)))
-        with self._torch.enable_grad():
-            outputs = self._floats(self._function(*args))
+        weights = [self._tensor(leaf) for leaf in jax.tree.leaves(cotangent) if is_float(leaf)]
+        outputs = self._floats(self._run(args))
+        got, want = ([tuple(each.shape) for each in side] for side in (outputs, weights))
+        if got != want:
+            raise MalformedGradients(
+                f"PyTorch's floating-point outputs have the shapes {got}, the reference's {want}"
+            )
         pairs = [(y, w) for y, w in zip(outputs, weights, strict=True) if y.requires_grad]
         self._torch.autograd.backward([y for y, _ in pairs], [w for _, w in pairs])
         return jax.tree.map(lambda leaf: getattr(leaf, "grad", None), args)
+
+    def _run(self, args: Any) -> Any:
+        with self._torch.enable_grad():
+            # Autograd lets a function write into a copy, but not into a leaf.
+            copies = jax.tree.map(lambda a: a.clone() if self._torch.is_tensor(a) else a, args)
+            outputs = self._function(*copies)
+        # JAX takes PyTorch's named results, such as that of `topk`, for leaves.
+        return jax.tree.map(lambda y: tuple(y) if isinstance(y, tuple) else y, outputs)
 
     def _tensors(self, args: Any) -> Any:
         args = jax.tree.map(self._tensor, args)

@@ -334,7 +334,7 @@ def test_notes_on_a_passing_gradient():
         (np.sin, {}, "written in jax.numpy"),
         (lambda x: x[x > 0], {}, "must work under jax.jit"),
         (lambda x: x if x.sum() > 0 else -x, {}, "must work under jax.jit"),
-        (jnp.sin, {"under": ["jit"]}, "with `under` the backward"),
+        (jnp.sin, {"under": ["jit"]}, "with `under`, so must the backward"),
         (jnp.sin, {"forward": np.sin}, "must return a pair"),
     ],
 )
@@ -435,3 +435,20 @@ def test_a_failed_argument_does_not_hide_anothers_failure_under_a_later_cotangen
 
     report = check_gradient(jnp.add, tuple(normal(rng, 2, 2000)), backward=backward)
     assert [(f.verdict, f.count) for f in report.findings] == [("fail", 2000)] * 2
+
+
+def test_pytorchs_named_results_and_writes_in_place(torch):
+    top = partial(check_gradient, lambda x: lax.top_k(x, 2), (X,))
+    assert top(backward=torch_backward(lambda x: x.topk(2))).ok
+    assert "shapes [(6, 3)], the reference's [(6, 2)]" in str(
+        top(backward=torch_backward(lambda x: x.topk(3)))
+    )
+    assert_gradient(jax.nn.relu, (X,), backward=torch_backward(torch.nn.ReLU(inplace=True)))
+
+
+@pytest.mark.parametrize(("factor", "ok"), [(1, True), (1 + 1e-7, False)])
+def test_a_python_number_leaves_a_check_in_float64(factor, ok):
+    def backward(dy, x, gain):
+        return dy * gain * factor, (dy * x).sum()
+
+    assert check_gradient(jnp.multiply, (np.float64(X), 0.1), backward=backward).ok == ok
