@@ -40,7 +40,7 @@ Pad = Annotated[
 class Samples(NamedTuple):
     """The arrays for the model, and what they were as stored."""
 
-    arrays: tuple[Any, ...]
+    arrays: Sequence[Any]
     stored: Sequence["Stored"]
 
     def __str__(self) -> str:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from msjax.cli.data import Data, Pad, Scale, read, require_one_scale
+from msjax.cli.data import Data, Pad, Samples, Scale, read, require_one_scale
 from msjax.cli.output import AsJson, complain, say, show_json
-from msjax.errors import ArgumentError, DivergenceError
+from msjax.errors import ArgumentError, DivergenceError, located
 
 if TYPE_CHECKING:
     from msjax.train import Model
@@ -111,7 +111,8 @@ def evaluate(
     """Print the loss and the accuracy. Of a folder of MNIST-format files, the test part is used."""
     loaded = _load(model)
     samples = read(data, loaded.inputs, "test", scale, pad)
-    measures = loaded.evaluate(samples.arrays)
+    with located(str(samples)):
+        measures = loaded.evaluate(samples.arrays)
     say(f"evaluated on {samples}", stderr=True)
     from msjax.train.metrics import shown
 
@@ -139,13 +140,16 @@ def run(
     if len(loaded.predictions) > 1 and output.suffix == ".npy":
         raise ArgumentError(f"{output}: {len(loaded.predictions)} predictions need a .npz file")
     specs = [loaded.program.graph.spec(tensor) for tensor in loaded.program.roles.data]
-    result = loaded.predict(*read(data, specs, "test", scale, pad).arrays[: len(specs)])
+    samples = Samples(*(part[: len(specs)] for part in read(data, specs, "test", scale, pad)))
+    with located(str(samples)):
+        result = loaded.predict(*samples.arrays)
     arrays = result if isinstance(result, tuple) else (result,)
     if output.suffix == ".npy":
         np.save(output, result)
     else:
         np.savez(output, **{f"out{index}": array for index, array in enumerate(arrays)})
     say(f"saved {', '.join(str(list(array.shape)) for array in arrays)} to {output}")
+    say(f"predicted from {samples}", stderr=True)
     if any(np.isnan(array).any() for array in arrays):
         say("some predictions are NaN: look for NaN or huge values in the data", stderr=True)
 

@@ -22,6 +22,7 @@ _TEST, _VALIDATION = ("t10k", "test"), ("val", "valid", "validation", "dev")
 _SPLITS = {"train": ("train",), "test": _TEST + _VALIDATION, "val": _VALIDATION + _TEST}
 _PARTS = ("train", *_TEST, *_VALIDATION)
 _IMAGE_NAMES = ("image", "images", "img", "imgs")
+_MASK_NAMES = ("mask", "masks")
 _TARGET_NAMES = ("y", "label", "labels", "target", "targets")
 
 
@@ -151,8 +152,11 @@ def _ordered(keys: list[str], specs: Sequence[TensorSpec], split: str) -> list[s
         )
 
     def place(key: str) -> int:
-        is_first = len(chosen) == 2 and chosen[key] in _IMAGE_NAMES
-        return -1 if is_first else chosen[key] in _TARGET_NAMES
+        name = chosen[key]
+        # Among more arrays, a mask may well be an input.
+        if len(chosen) == 2 and name in (*_IMAGE_NAMES, *_MASK_NAMES):
+            return -1 if name in _IMAGE_NAMES else 1
+        return 2 if name in _TARGET_NAMES else 0
 
     return sorted(chosen, key=place)
 

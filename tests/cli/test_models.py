@@ -60,7 +60,8 @@ def test_train_interrupt_resume_evaluate_export_and_run(folder):
     )
     assert f"epoch {done + 1}  loss" in resumed.stderr
     assert command("export", "out.ms", "-o", "deploy.ms").returncode == 0
-    assert command("run", "deploy.ms", ".", *PREPARE, "-o", "logits.npy").returncode == 0
+    ran = command("run", "deploy.ms", ".", *PREPARE, "-o", "logits.npy")
+    assert ran.stderr == "predicted from t10k-images-idx3-ubyte.gz [20, 24, 16]\n"
     logits = msjax.load("out.ms").predict(np.pad(IMAGES / 255, ((0, 0), (2, 2), (2, 2)))[..., None])
     assert_close(np.load("logits.npy"), logits)
     evaluated = command("eval", "out.ms", ".", *PREPARE, "--json")
@@ -143,7 +144,8 @@ def test_every_format_gives_the_same_arrays(folder):
     assert {n: len(arrays("sklearn.npz", n)[0]) for n in sizes} == sizes
     parts = {"train_labels": LABELS, "train_images": IMAGES}
     np.savez("med.npz", val_images=IMAGES[:1], val_labels=LABELS[:1], **parts)
-    np.savez("masks_first.npz", masks=LABELS, images=IMAGES)
+    np.savez("masks_first.npz", masks=LABELS, x=IMAGES)
+    np.savez("images_last.npz", digits=LABELS, images=IMAGES)
     np.save("images.npy", IMAGES)
     np.float32(IMAGES).tofile("input1.bin")
     np.int32(LABELS).tofile("input2.bin")
@@ -155,6 +157,7 @@ def test_every_format_gives_the_same_arrays(folder):
         "sklearn.npz",
         "med.npz",
         "masks_first.npz",
+        "images_last.npz",
         "input",
         "images.npy input2.bin",
     ):
