@@ -242,3 +242,12 @@ def test_convolutions_in_a_loop_keep_the_layout_of_the_fast_path(rng):
     text = run.lower(normal(rng, 3, 3, 16, 16), normal(rng, 2, 4, 8, 8, 16)).compile().as_text()
     if jax.default_backend() == "cpu":
         assert text.count("dim_labels=") == text.count("dim_labels=b01f_01io->b01f") > 0
+
+
+def test_a_pass_keeps_its_memory_limit_when_another_reads_its_result():
+    def loss(x, w):
+        return (ops.conv2d_transpose(x, w, stride=2, padding="same") ** 2).sum()
+
+    x, w = np.zeros((32, 4, 4, 256), "float32"), np.zeros((4, 4, 128, 256), "float32")
+    compiled = jax.jit(jax.grad(loss, (0, 1))).lower(x, w).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * 2 * (x.nbytes + w.nbytes)

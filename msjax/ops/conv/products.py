@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from msjax.ops._blocks import CACHED_BYTES, Blocks
+from msjax.ops._fusion import apart
 from msjax.ops._window import Axis, Window, total
 from msjax.ops.conv.problem import Problem
 
@@ -48,18 +49,22 @@ def forward(x: Array, w: Array, problem: Problem) -> Array:
 def grad_input(dy: Array, w: Array, problem: Problem) -> Array:
     window, matrix = problem.window, w.reshape(-1, problem.outputs)
     zero = np.zeros((), dy.dtype)
+    placements = list(itertools.product(_placements(window.rows), _placements(window.columns)))
 
-    def block(dy: Array) -> Array:
-        patches = jnp.dot(dy.reshape(-1, problem.outputs), matrix.T, precision=problem.precision)
-        patches = patches.reshape(*dy.shape[:3], *window.kernel, problem.inputs)
+    def overlaid(patches: Array) -> Array:
         patches = patches.transpose(0, 1, 3, 2, 4, 5)
-        placements = itertools.product(_placements(window.rows), _placements(window.columns))
         return window.merge_cells(
             total(
                 lax.pad(patches, zero, [(0, 0, 0), *rows, *columns, (0, 0, 0)])
                 for rows, columns in placements
             )
         )
+
+    def block(dy: Array) -> Array:
+        patches = jnp.dot(dy.reshape(-1, problem.outputs), matrix.T, precision=problem.precision)
+        patches = patches.reshape(*dy.shape[:3], *window.kernel, problem.inputs)
+        # If another convolution takes its patches from the sum, XLA would store every term.
+        return apart(overlaid, patches) if len(placements) > 1 else overlaid(patches)
 
     return _blocks(problem, copies=1).map(block, dy)
 
