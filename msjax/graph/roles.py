@@ -155,8 +155,8 @@ def node_outputs(graph: Graph, roles: Roles, names: Sequence[str]) -> tuple[int,
         if len(found) != 1:
             last = ", ".join(repr(full.rpartition("/")[2]) for full in list(made)[-5:])
             raise ArgumentError(
-                f"{len(found)} of the network's nodes are named {name!r}; the last ones are "
-                f"{last}, and `msjax inspect` lists all"
+                f"{len(found)} nodes between the data and the predictions are named {name!r}; "
+                f"the last ones are {last}, and `msjax inspect` shows the others"
             )
         return found[0]
 

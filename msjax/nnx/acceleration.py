@@ -7,19 +7,24 @@ from jax import lax
 
 from msjax import ops
 from msjax.errors import ArgumentError
+from msjax.nnx._stock_transpose import ConvTranspose
 from msjax.nnx.norm import BatchNorm, LayerNorm
 
 M = TypeVar("M", bound=nnx.Module)
 
 # By exact type, since a subclass may compute something else.
-_SUBCLASSES: dict[type, type] = {nnx.BatchNorm: BatchNorm, nnx.LayerNorm: LayerNorm}
+_SUBCLASSES: dict[type, type] = {
+    nnx.BatchNorm: BatchNorm,
+    nnx.LayerNorm: LayerNorm,
+    nnx.ConvTranspose: ConvTranspose,
+}
 
 
 def accelerate(model: M) -> M:
-    """Put `model`'s `nnx.Conv`, `nnx.BatchNorm` and `nnx.LayerNorm` layers on msjax's kernels.
+    """Put Flax's `Conv`, `ConvTranspose`, `BatchNorm` and `LayerNorm` on msjax's kernels.
 
     It changes the model in place and returns it. The state tree stays as it was. Your own
-    subclasses of the two normalisation layers are left alone.
+    subclasses of the last three are left alone.
     """
     if not isinstance(model, nnx.Module):
         raise ArgumentError(
@@ -32,6 +37,7 @@ def accelerate(model: M) -> M:
             module.conv_general_dilated = ops.conv_general_dilated
         elif type(module) in _SUBCLASSES:
             layer: Any = module
-            layer.use_fast_variance = False
+            if hasattr(layer, "use_fast_variance"):
+                layer.use_fast_variance = False
             object.__setattr__(layer, "__class__", _SUBCLASSES[type(layer)])
     return model

@@ -373,3 +373,25 @@ def test_an_lstm_from_a_whole_model_and_its_dropout():
     assert not np.allclose(dropping(x)[0], lstm(x)[0])
     with pytest.warns(UserWarning, match="between layers"):
         layers.LSTM(3, 4, dropout=0.5, rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID", "CIRCULAR"])
+@pytest.mark.parametrize(
+    ("window", "strides", "options"),
+    [
+        ((4, 3), 2, {}),
+        ((2, 1), (3, 2), {"transpose_kernel": True, "use_bias": False}),
+        ((3, 2), None, {"kernel_dilation": (2, 1)}),
+        (5, 3, {"transpose_kernel": True, "kernel_dilation": 2}),
+    ],
+)
+def test_an_accelerated_transposed_convolution_is_flaxs(rng, window, strides, options, padding):
+    options = options | {
+        "padding": padding,
+        "bias_init": nnx.initializers.normal(),
+        "rngs": nnx.Rngs(0),
+    }
+    stock, x = nnx.ConvTranspose(2, 3, window, strides, **options), normal(rng, 2, 5, 4, 2)
+    fast = layers.accelerate(copy.deepcopy(stock))
+    assert_close(output_and_gradients(fast, x), output_and_gradients(stock, x), 1e-4)
+    assert ("conv2d" in str(jax.make_jaxpr(fast.__call__)(x))) == (padding != "CIRCULAR")
