@@ -89,7 +89,7 @@ def check_gradient(
             "the reference must work under jax.jit, so its shapes and its Python branches cannot "
             "depend on the arguments' values; so must a kernel, but only with `under`"
         ) from error
-    except TypeError as error:
+    except (TypeError, AttributeError) as error:
         # PyTorch has no error class for this, but names what it got.
         if not isinstance(error, jax.errors.TracerArrayConversionError) and "Tracer" not in str(
             error
@@ -131,7 +131,7 @@ def _check(
     subject = subject._replace(by_differences=report.oracle == "differences")
     if report.ok:
         for label, variant in variants(subject):
-            other = _check_variant(label, variant, check)
+            other = stress.concluded(label, _check_variant(label, variant, check))
             notes.append(f"{label}: {other.verdict}")
             if other.verdict is Verdict.FAIL:
                 subject, report = variant, dataclasses.replace(other, name=f"{report.name} {label}")

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import jax
 import numpy as np
 
 from msjax.check.problem import parameter_names
+from msjax.check.pytorch import TorchBackward
 from msjax.check.report import Report
 from msjax.check.subject import Subject
 
@@ -25,14 +27,15 @@ def mistakes(subject: Subject, check: Callable[[Subject], Report]) -> Iterator[s
 
 @contextmanager
 def errors_explained(subject: Subject) -> Iterator[None]:
-    """A backward that takes other arguments, or a candidate that is no JAX, raises in its code."""
+    """A backward that expects other arguments may raise in its own code."""
     try:
         yield
     except Exception as error:
         for note in _wrong_order(subject):
             error.add_note(note)
-        if subject.candidate and isinstance(error, AttributeError) and "Tracer" in str(error):
-            error.add_note("a candidate is JAX; for PyTorch, give backward=torch_backward(f)")
+        is_plain = subject.backward and not isinstance(subject.backward, TorchBackward)
+        if is_plain and any(hasattr(leaf, "detach") for leaf in jax.tree.leaves(subject.args)):
+            error.add_note("a backward gets tensors as NumPy arrays; see also torch_backward")
         raise
 
 

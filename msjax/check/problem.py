@@ -56,6 +56,9 @@ class Problem:
             a.dtype == "float64" for a in self.arrays
         )
 
+    def named_leaves(self) -> list[tuple[str, Any]]:
+        return list(zip(self._leaf_names, self._leaves, strict=True))
+
     def arguments(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
         """The arguments, with `arrays` in place of their floating-point leaves."""
         leaves = list(self._leaves)
@@ -113,7 +116,7 @@ class Problem:
         leaves = [leaf for each in pairs for leaf in _leaves_like(*each)]
         self.unchecked = [
             name
-            for name, value, gradient in zip(self._leaf_names, self._leaves, leaves, strict=True)
+            for (name, value), gradient in zip(self.named_leaves(), leaves, strict=True)
             if np.ndim(value) and not is_float(value) and _is_nonzero(gradient)
         ]
         return [leaves[position] for position in self.positions]

@@ -63,7 +63,9 @@ class TorchBackward:
 def torch_backward(function: Callable[..., Any], device: Any = "cpu") -> Callable[..., Any]:
     """The `backward` that PyTorch's autograd gives a function, or an `autograd.Function`.
 
-    `function` gets the check's arguments with their arrays as tensors on `device`.
+    `function` gets the check's arguments with their arrays as tensors on `device`. For a module,
+    give `lambda params, x: torch.func.functional_call(module, params, x)`, and pass
+    `dict(module.named_parameters())` as the first argument.
     """
     function = cast(Any, function).apply if isinstance(function, type) else function
     return TorchBackward(function, device)

@@ -1,5 +1,6 @@
 """Harder variants of a check: edge inputs, JAX's transformations, and smaller shapes."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
@@ -35,6 +36,22 @@ def variants(
                 yield f"with {EDGES[edge]}", subject._replace(args=problem.with_arrays(arrays).args)
     if under:
         yield from _transformed(subject, problem.narrowed(), under, seed)
+
+
+def concluded(label: str, report: Report) -> Report:
+    """A variant's report, given that the plain check passed."""
+    is_undefined = any(finding.verdict is Verdict.NOT_FINITE for finding in report.findings)
+    if is_undefined and label == f"with {EDGES['infinities']}":
+        # They lie outside the function's domain, so NaN may spread to other arguments too.
+        return dataclasses.replace(report, verdict=Verdict.NOT_FINITE)
+    if label != f"with {EDGES['zero_row']}":
+        return report
+    cause = "a row of zeros is mishandled: look at an epsilon, or at a division by a norm"
+    findings = (
+        dataclasses.replace(f, cause=cause) if f.verdict is Verdict.FAIL else f
+        for f in report.findings
+    )
+    return dataclasses.replace(report, findings=tuple(findings))
 
 
 def _edge_inputs(arrays: Arrays, rng: np.random.Generator) -> Iterator[tuple[str, Arrays]]:
@@ -156,9 +173,9 @@ def smallest_failure(subject: Subject, check: Callable[[Subject], Report]) -> st
             subject = smaller
         else:
             stuck.add(max(sizes))
-    problem = subject.problem()
     shapes = (
-        f"{name}[{', '.join(f':{size}' for size in array.shape)}]"
-        for name, array in zip(problem.names, problem.arrays, strict=True)
+        f"{name}[{', '.join(f':{size}' for size in leaf.shape)}]"
+        for name, leaf in subject.problem().named_leaves()
+        if getattr(leaf, "shape", ())
     )
     return f"the smallest leading parts of the arguments that still fail: {', '.join(shapes)}"

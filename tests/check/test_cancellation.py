@@ -84,6 +84,19 @@ def test_a_row_of_zeros_finds_a_forgotten_epsilon(rng):
         edges=True,
     )
     assert "with a row of zeros: FAIL" in str(report)
+    assert "look at an epsilon" in str(report)
+
+
+def test_nan_may_spread_where_the_reference_is_undefined(rng):
+    def backward(dy, x, y):
+        dx = dy * np.cos(np.where(np.isinf(x), np.nan, x))
+        return dx, dy + 0 * dx
+
+    args = tuple(normal(rng, 2, 50))
+    report = check_gradient(
+        lambda x, y: jnp.sin(x) + y, args, backward=backward, edges="infinities"
+    )
+    assert (report.ok, report.notes) == (True, ("with infinities: reference not finite",))
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -422,7 +422,7 @@ def test_a_pytorch_functions_forward_is_compared_too(torch):
     report = check_gradient(lambda x: x, (X,), backward=torch_backward(Shifted))
     assert "forward results differ" in str(report)
     assert check_gradient(lambda x: x + 5, (X,), backward=torch_backward(Shifted)).notes == ()
-    with pytest.raises(AttributeError, match="give backward=torch_backward"):
+    with pytest.raises(MsjaxError, match="or by torch_backward"):
         check_gradient(jnp.sin, (X,), candidate=lambda x: x.sin())
 
 
@@ -452,3 +452,19 @@ def test_a_python_number_leaves_a_check_in_float64(factor, ok):
         return dy * gain * factor, (dy * x).sum()
 
     assert check_gradient(jnp.multiply, (np.float64(X), 0.1), backward=backward).ok == ok
+
+
+def test_shrinking_names_the_labels_that_it_cut_too():
+    def backward(dy, z, labels):
+        return -dy[:, None] * (labels[:, None] == np.arange(z.shape[1])), None
+
+    args = X, np.zeros(6, int)
+    report = check_gradient(
+        lambda z, y: z[np.arange(len(y)), y], args, backward=backward, shrink=True
+    )
+    assert "still fail: z[:1, :1], y[:1]" in str(report)
+
+
+def test_a_backward_that_expects_tensors_is_told_what_it_gets(torch):
+    with pytest.raises(AttributeError, match="as NumPy arrays"):
+        check_gradient(jnp.sin, (torch.tensor(X),), backward=lambda dy, x: dy * x.cos())
