@@ -38,7 +38,10 @@ def in_groups(
         raise DataError(f"expected shapes like {shapes}{free}, got {[x.shape for x in data]}")
     is_even, groups = samples % axes.size == 0, (samples - 1) // axes.size + 1
     if whole and not is_even:
-        raise DataError(f"batch norm trains on a multiple of {axes.size} samples, got {samples}")
+        raise DataError(
+            f"batch norm trains on a multiple of {axes.size} samples, got {samples}; "
+            "to predict, call eval()"
+        )
 
     def grouped(x: Array, axis: Axis) -> Array:
         at, size = axis.position, axes.size * axis.rows

@@ -142,10 +142,26 @@ class Imported(nnx.Module):
 
         count = len(self.program.roles.predictions)
         unbatched = range(count, count + len(variables))
-        outputs, statistics = call_sharded(run, (data, variables, key), unbatched)
+        try:
+            outputs, statistics = call_sharded(run, (data, variables, key), unbatched)
+        except ArgumentError as error:
+            if changed := self._resized(variables):
+                raise ArgumentError(
+                    f"the layers no longer fit: {changed}; a file's filters are "
+                    "[out, height, width, in], and its dense weights usually [out, in]"
+                ) from error
+            raise
         for name, value in statistics.items():
             self.variables[name][...] = lax.stop_gradient(value)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _resized(self, variables: dict[str, Array]) -> str:
+        stored = self.program.graph.initial_variables()
+        return ", ".join(
+            f"{name!r} has shape {value.shape} in place of {stored[name].shape}"
+            for name, value in variables.items()
+            if value.shape != stored[name].shape
+        )
 
     def _values(self) -> dict[str, Array]:
         # `nnx.tabulate` cannot trace `items()`, and it adds a number under a key of its own.

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -150,6 +150,11 @@ class LSTM(nnx.Module):
 
     def _parameters(self) -> dict[str, Array]:
         return {name: p[...] for name, p in vars(self).items() if isinstance(p, nnx.Param)}
+
+    @property
+    def num_feature_axes(self) -> NoReturn:
+        """Raises, to tell `nnx.RNN` that this is no cell."""
+        raise AttributeError("this LSTM is no cell: call it on whole sequences, without nnx.RNN")
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """For `nnx.view`."""

@@ -72,7 +72,11 @@ class Kernel(Generic[P, R]):
         return self._function.__qualname__
 
     def _split(self, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], _Options]:
-        bound = self._signature.bind(*args, **kwargs)
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            names = ", ".join(self._signature.parameters)
+            raise TypeError(f"{self._function.__name__}({names}): {error}") from None
         bound.apply_defaults()
         arguments = bound.arguments
         arrays = tuple(_as_array(arguments.pop(name)) for name in self._arrays)

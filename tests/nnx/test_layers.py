@@ -395,3 +395,14 @@ def test_an_accelerated_transposed_convolution_is_flaxs(rng, window, strides, op
     fast = layers.accelerate(copy.deepcopy(stock))
     assert_close(output_and_gradients(fast, x), output_and_gradients(stock, x), 1e-4)
     assert ("conv2d" in str(jax.make_jaxpr(fast.__call__)(x))) == (padding != "CIRCULAR")
+
+
+def test_mistakes_in_layout_and_in_wiring_are_named():
+    module = layers.load(model_path("lenet_momentum"))
+    module.variables["0.weight"].set_value(jnp.ones((5, 5, 1, 4)))
+    with pytest.raises(MsjaxError, match=r"'0.weight' has shape .* in place of \(4, 5, 5, 1\)"):
+        module(jnp.ones((8, 28, 20, 1)))
+    with pytest.raises(AttributeError, match="is no cell"):
+        nnx.RNN(layers.LSTM(3, 4, rngs=nnx.Rngs(0)))(jnp.ones((2, 5, 3)))
+    with pytest.raises(TypeError, match=r"max_pool2d\(x, .*stride, .*'strides'"):
+        ops.max_pool2d(jnp.ones((1, 4, 4, 1)), 2, strides=2)
