@@ -30,7 +30,7 @@ Data = Annotated[
 ]
 Scale = Annotated[
     float | None,
-    typer.Option(parser=_number, metavar="FACTOR", help="Multiply the first input, say by 1/255."),
+    typer.Option(parser=_number, metavar="FACTOR", help="Multiply the images, say by 1/255."),
 ]
 Pad = Annotated[
     int, typer.Option(min=0, max=1024, help="Add this many zeros on each side of the images.")
@@ -55,8 +55,18 @@ def read(
     stored = read_arrays(paths, specs, split)
     if not stored or not specs:
         raise ArgumentError("there is no array to read, or no input to feed")
-    first, *others = (each.array for each in stored)
-    return Samples((prepare_images(first, specs[0], scale, pad), *others), stored)
+    arrays = [each.array for each in stored]
+    for position, (array, spec) in enumerate(zip(arrays, specs, strict=False)):
+        if position == 0 or _are_byte_images(array, spec):
+            arrays[position] = prepare_images(array, spec, scale, pad)
+    return Samples(tuple(arrays), stored)
+
+
+def _are_byte_images(array: Any, spec: "TensorSpec") -> bool:
+    """As an autoencoder's targets are, and unlike masks of classes or of 0 and 1."""
+    shape = spec.shape or ()
+    fits = len(shape) == 4 and array.ndim > 2 and (*array.shape, 1)[3] == shape[3]
+    return fits and spec.dtype.kind == "f" and array.dtype == "uint8" and array.max(initial=0) > 1
 
 
 def require_one_scale(training: Samples, validation: Samples) -> None:

@@ -29,6 +29,8 @@ def is_stream(data: Any, inputs: int) -> bool:
     """Whether `data` is an iterable of batches, and not the whole arrays for that many inputs."""
     if isinstance(data, Mapping) or hasattr(data, "shape"):
         return False
+    if callable(data):
+        return True
     if isinstance(data, str | bytes) or not isinstance(data, Iterable):
         raise DataError(f"data must be arrays or an iterable of batches, got {type(data).__name__}")
     if isinstance(data, tuple) and data and not isinstance(data[0], tuple | Mapping):
@@ -36,6 +38,11 @@ def is_stream(data: Any, inputs: int) -> bool:
     if not isinstance(data, list) or not data or not hasattr(data[0], "shape"):
         return True
     return inputs == 1 and len(data) > 1
+
+
+def started(stream: Any) -> Iterator[Any]:
+    """One pass over an iterable of batches, or over what a generator function yields."""
+    return iter(stream if isinstance(stream, Iterable) else stream())
 
 
 class Batcher:
@@ -67,7 +74,7 @@ class Batcher:
         most = max(min(MAX_WORKSPACE_BYTES // max(batch_bytes, 1), _CHUNK_BATCHES) // group, 1)
         step = self.size * group
         if self.is_stream(data):
-            yield from self._stream_chunks(data, most * step)
+            yield from self._stream_chunks(started(data), most * step)
             return
         views = self.samples(data)
         count = len(views[0])

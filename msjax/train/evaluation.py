@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from msjax.errors import DataError
-from msjax.train.batches import Batcher, is_stream
+from msjax.train.batches import Batcher, is_stream, started
 from msjax.train.feed import Feed
 from msjax.train.inputs import arrange
 from msjax.train.metrics import Accuracy
@@ -83,7 +83,7 @@ def classify(run: Callable[..., Sequence[Any]], feed: Feed, data: Any) -> dict[s
     advice = "; an inference file has no loss, so score other targets yourself from `predict`"
     first = data
     if is_stream(data, len(feed.data) + 1):
-        first = next(rest := iter(data), None)
+        first = next(rest := started(data), None)
         data = itertools.chain([first], rest)
     last = list(first)[-1:] if isinstance(first, tuple | list) else []
     labels = [first.get("labels")] if isinstance(first, Mapping) else last

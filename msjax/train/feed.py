@@ -153,7 +153,10 @@ class Feed:
         return self.batch_axes
 
     def _input(self, tensor: int) -> Input:
-        return Input(self._specs[tensor], self._classes(tensor), input_bounds(self._graph, tensor))
+        spec = self._specs[tensor]
+        is_mask = tensor in self._roles.targets and len(spec.shape or ()) == 4
+        advice = "; for a class in each pixel, pass np.eye(classes)[mask]" * is_mask
+        return Input(spec, self._classes(tensor), input_bounds(self._graph, tensor), advice)
 
     def _classes(self, tensor: int) -> int | None:
         """How many classes a target has, if it holds labels."""

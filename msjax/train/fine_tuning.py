@@ -16,7 +16,7 @@ from msjax.graph.batch_axes import Axis, joined
 from msjax.graph.roles import network_variables
 from msjax.schema import TensorSpec
 from msjax.train import evaluation
-from msjax.train.batches import Batcher, is_stream
+from msjax.train.batches import Batcher, is_stream, started
 from msjax.train.feed import Feed
 from msjax.train.fitting import Trainer
 from msjax.train.inputs import Input
@@ -30,7 +30,7 @@ Loss = Callable[[Any, Array], Array]
 def labelled_batcher(feed: Feed, data: Any) -> Batcher:
     """A batcher for the data inputs and one target, whose kind the first batch shows."""
     batcher, axis = feed.data_batcher, feed.required_axes.predictions[0]
-    first = next(iter(data), ()) if is_stream(data, len(batcher.inputs) + 1) else data
+    first = next(started(data), ()) if is_stream(data, len(batcher.inputs) + 1) else data
     if not isinstance(first, tuple | list) or len(first) != len(batcher.inputs) + 1:
         raise DataError(
             f"expected the model's {len(batcher.inputs)} inputs and then the targets, as a tuple"

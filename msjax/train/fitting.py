@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 History = dict[str, list[float]]
 
+_EXPLOSION = 1e6
+
 
 class Trainer(NamedTuple):
     """One way to train a model: by its own nodes, or by a loss and an optimizer from outside."""
@@ -47,7 +49,7 @@ def fit(
     if not isinstance(epochs, int | np.integer) or epochs < 0:
         raise ArgumentError(f"epochs must be a whole number, got {epochs!r}")
     if epochs > 1 and (isinstance(data, Iterator) or isinstance(validation, Iterator)):
-        raise DataError("an iterator lasts for one epoch; pass an iterable that can start again")
+        raise DataError("an iterator lasts for one epoch; pass a list, or the generator function")
     callbacks, batcher = in_order(callbacks), trainer.batcher
     require_monitored(callbacks, trainer.classifies, validation is not None)
     with located("validation"):
@@ -140,12 +142,13 @@ def _epoch(
 ) -> dict[str, float]:
     rng = np.random.default_rng([model.seed, model.epoch]) if shuffle else None
     chunks = trainer.batcher.chunks(data, rng, trainer.loop.group)
-    loss = right = 0.0
+    loss = right = first = 0.0
     steps = samples = 0
     for done in trainer.loop.run(
         model.state, chunks, lambda a: model.placement.split(a, trainer.batcher.axes, 1)
     ):
         model.state = done.state
+        first = first if steps else done.losses[:1].sum(dtype=float)
         loss, steps = loss + done.losses.sum(dtype=float), steps + len(done.losses)
         right, samples = right + done.accuracies.sum(dtype=float), samples + len(done.accuracies)
         raise_lost_interrupt()
@@ -159,6 +162,11 @@ def _epoch(
         bar.update(task, completed=samples, description=f"loss {loss / steps:.4f}")
     if not steps:
         raise DataError("there are no samples to train on")
+    if loss / steps > _EXPLOSION * max(abs(first), 1):  # before a checkpoint keeps these weights
+        raise DivergenceError(
+            f"the loss grew from {first:.3g} to a mean of {loss / steps:.3g} in epoch "
+            f"{model.epoch + 1}: {_cause_of_divergence(trainer.batcher, data)}"
+        )
     return {"loss": float(loss / steps)} | (
         {"accuracy": float(right / samples)} if trainer.classifies and not np.isnan(right) else {}
     )

@@ -10,6 +10,7 @@ import pytest
 
 import msjax
 from msjax import MsjaxError
+from msjax.cli import data
 from msjax.schema import TensorSpec
 from msjax.train.files import prepare_images, read_arrays
 from tests.helpers import Builder, assert_close, model_path, python
@@ -234,3 +235,11 @@ def test_a_loss_of_nan_fails_in_valid_json(folder):
 def test_a_single_image_is_a_batch_of_one(shape):
     got = prepare_images(IMAGES[0].reshape(shape), TensorSpec((8, 28, 20, 1), "float32"), 1, 2)
     assert_close(got, np.pad(IMAGES[0], 2)[None, ..., None], 0)
+
+
+@pytest.mark.parametrize(("channels", "is_image"), [(1, True), (256, False)])
+def test_targets_that_are_images_are_prepared_too(folder, channels, is_image):
+    np.save("x.npy", IMAGES)
+    specs = [TensorSpec((8, 28, 20, count), "float32") for count in (1, channels)]
+    x, targets = data.read(["x.npy"] * 2, specs, "train", 1 / 255, 2).arrays
+    assert_close(targets, x if is_image else IMAGES, 0)

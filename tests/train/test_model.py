@@ -48,6 +48,7 @@ def test_all_forms_of_data_train_alike(tmp_path):
         (np.load(tmp_path / "x.npy", mmap_mode="r"), np.eye(3)[labels]),
         {"inputs1": labels[:, None], "inputs0": np.asfortranarray(x, np.float64)},
         [(x[i : i + 4], labels[i : i + 4]) for i in range(0, 25, 4)],
+        lambda: ((x[i : i + 5], labels[i : i + 5]) for i in range(0, 25, 5)),
         ({"inputs0": jnp.array(x[i]), "inputs1": labels[i]} for i in np.split(np.arange(25), [13])),
     ):
         model.variables.update(start)
@@ -426,6 +427,8 @@ def test_values_that_the_graph_makes_no_sense_of_are_refused():
         load("text_lstm").predict(words[0] + 30)
     with pytest.raises(MsjaxError, match="from 0 to 1"):
         load("unet_resize").train_step(masks[0], masks[1] * 255)
+    with pytest.raises(MsjaxError, match=r"np\.eye"):
+        load("unet_resize").fit((masks[0], masks[1].argmax(-1)))
     x, labels = samples(20)
     with pytest.raises(MsjaxError, match="from 0 to inf, got -1"):
         load().fit((x, np.eye(3)[labels] * 2 - 1))
@@ -617,3 +620,11 @@ def test_the_starting_weights_are_scored_once_at_most(tmp_path, monitor, epoch, 
     callbacks = [Checkpoint(tmp_path / "best.ms", monitor), EarlyStopping(monitor)]
     model.fit(samples(100), validation=validation, callbacks=callbacks)
     assert validation.passes == passes
+
+
+def test_a_loss_that_explodes_is_not_saved(tmp_path):
+    model = load()
+    model.learning_rate = 1e4
+    with pytest.raises(DivergenceError, match="the loss grew from"):
+        model.fit(samples(30), callbacks=[Checkpoint(tmp_path / "ruined.ms")])
+    assert not list(tmp_path.iterdir())
