@@ -95,12 +95,7 @@ def check_gradient(
             error
         ):
             raise
-        message = "the reference must be written in jax.numpy, not NumPy or PyTorch"
-        if candidate:
-            message += "; so must a candidate: give other code as backward=, or by torch_backward"
-        if backward and under:
-            message += "; with `under`, so must the backward"
-        raise ArgumentError(message) from error
+        raise ArgumentError(calling.not_in_jax(subject)) from error
     if report.ok and report.oracle == "itself" and candidate is None:
         warnings.warn(
             f"{report.name} has no custom rule, so its gradient was only seen to be finite; "

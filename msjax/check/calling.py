@@ -1,7 +1,9 @@
 """Explains a failure by how a backward takes its arguments, where its values show no pattern."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import jax
 import numpy as np
@@ -39,11 +41,39 @@ def errors_explained(subject: Subject) -> Iterator[None]:
         raise
 
 
+def not_in_jax(subject: Subject) -> str:
+    """Which function failed on JAX's tracers, and what to do about it."""
+    problem = subject.problem()
+    try:
+        jax.eval_shape(problem.flat(subject.reference), *problem.arrays)
+    except (TypeError, AttributeError):
+        return (
+            "the reference must be written in jax.numpy, not NumPy or PyTorch; "
+            "convert a tensor that it closes over with .numpy()"
+        )
+    if subject.candidate:
+        return "a candidate must be JAX; give other code as backward=, or by torch_backward"
+    return "with `under`, the backward must be written in jax.numpy too"
+
+
 def _wrong_order(subject: Subject) -> Iterator[str]:
     if subject.backward is None or not isinstance(subject.args, tuple | list):
         return
     (first,) = parameter_names(subject.backward, 1)
     names = parameter_names(subject.reference, len(subject.args))
     passed = ["cotangent", *["residuals"] * bool(subject.forward), *names]
+    call = f"the call is backward({', '.join(passed)})"
     if first.isidentifier() and first in names:
-        yield f"the backward starts with {first}, but the call is backward({', '.join(passed)})"
+        yield f"the backward starts with {first}, but {call}"
+    elif not _takes(subject.backward, len(passed)):
+        yield call
+
+
+def _takes(function: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # a built-in may have no signature
+        pass
+    return True

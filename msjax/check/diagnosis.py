@@ -140,7 +140,8 @@ class _Evidence:
         ):
             how = f", by a factor of {factor:.4g}"
         if count == 1 < wrong.size:
-            yield f"one element alone is wrong{how}: look at the indexing there"
+            how = how or f", by a factor of {factor:.4g}" * bool(np.isfinite(factor))
+            yield f"one element alone is wrong{how}: look at its formula, or the indexing there"
 
         if not want.any():
             yield "it is not zero where the true gradient is: look for a missing mask or branch"

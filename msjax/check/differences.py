@@ -98,6 +98,8 @@ def judge_by_differences(
         "of each argument were checked by finite differences"
     )
     verdict = Verdict.worst(*(finding.verdict for finding in findings))
+    if verdict is Verdict.FAIL:
+        note += "; if the forward iterates to a tolerance, small errors may come from that"
     return Report(name, verdict, tuple(findings), seed, 1, (note,), oracle="differences")
 
 

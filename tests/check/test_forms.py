@@ -334,7 +334,7 @@ def test_notes_on_a_passing_gradient():
         (np.sin, {}, "written in jax.numpy"),
         (lambda x: x[x > 0], {}, "must work under jax.jit"),
         (lambda x: x if x.sum() > 0 else -x, {}, "must work under jax.jit"),
-        (jnp.sin, {"under": ["jit"]}, "with `under`, so must the backward"),
+        (jnp.sin, {"under": ["jit"]}, "with `under`, the backward"),
         (jnp.sin, {"forward": np.sin}, "must return a pair"),
     ],
 )
@@ -468,3 +468,11 @@ def test_shrinking_names_the_labels_that_it_cut_too():
 def test_a_backward_that_expects_tensors_is_told_what_it_gets(torch):
     with pytest.raises(AttributeError, match="as NumPy arrays"):
         check_gradient(jnp.sin, (torch.tensor(X),), backward=lambda dy, x: dy * x.cos())
+
+
+def test_a_closed_over_tensor_and_a_missing_parameter_are_named(torch):
+    target = torch.tensor(X)
+    with pytest.raises(MsjaxError, match=r"closes over with \.numpy"):
+        check_gradient(lambda x: x - target, (X,), backward=lambda dy, x: dy)
+    with pytest.raises(TypeError, match=r"the call is backward\(cotangent, x\)"):
+        check_gradient(jnp.sin, (X,), backward=lambda dy: dy)
