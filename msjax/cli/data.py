@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from msjax.cli.output import printable
-from msjax.errors import ArgumentError, DataError
+from msjax.errors import ArgumentError, located
 
 if TYPE_CHECKING:
     from msjax.schema import TensorSpec
@@ -58,7 +58,8 @@ def read(
     arrays = [each.array for each in stored]
     for position, (array, spec) in enumerate(zip(arrays, specs, strict=False)):
         if position == 0 or _are_byte_images(array, spec):
-            arrays[position] = prepare_images(array, spec, scale, pad)
+            with located(stored[position].source):
+                arrays[position] = prepare_images(array, spec, scale, pad)
     return Samples(tuple(arrays), stored)
 
 
@@ -67,18 +68,3 @@ def _are_byte_images(array: Any, spec: "TensorSpec") -> bool:
     shape = spec.shape or ()
     fits = len(shape) == 4 and array.ndim > 2 and (*array.shape, 1)[3] == shape[3]
     return fits and spec.dtype.kind == "f" and array.dtype == "uint8" and array.max(initial=0) > 1
-
-
-def require_one_scale(training: Samples, validation: Samples) -> None:
-    """One `--scale` cannot suit both bytes and floats that are scaled already."""
-    pair = training.stored[0], validation.stored[0]
-    for raw, scaled in pair, pair[::-1]:
-        if (
-            raw.array.dtype == "uint8"
-            and scaled.array.dtype.kind == "f"
-            and scaled.array.max(initial=0) <= 1 < raw.array.max(initial=0)
-        ):
-            raise DataError(
-                f"{raw.source} has bytes, but {scaled.source} has floats of at most 1, and "
-                "--scale multiplies both; store them on one scale"
-            )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from msjax.cli.data import Data, Pad, Samples, Scale, read, require_one_scale
+from msjax.cli.data import Data, Pad, Samples, Scale, read
 from msjax.cli.output import AsJson, complain, say, show_json
 from msjax.errors import ArgumentError, DivergenceError, located
 
@@ -78,7 +78,6 @@ def train(
     if held_out:
         if len(held_out.arrays) < len(loaded.inputs):
             raise ArgumentError("too few validation arrays; give --validation once per file")
-        require_one_scale(samples, held_out)
         say(f"validating on {held_out}")
     callbacks: list[Any] = [Checkpoint(output), *([] if decay is None else [StepDecay(decay)])]
     callbacks += [Checkpoint(best, "val_loss")] if best else []

@@ -7,11 +7,11 @@ import numpy as np
 from msjax.errors import DataError
 
 
-def cast(name: str | None, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """The array in that dtype, unless it would lose its meaning."""
+def cast(name: str | None, array: np.ndarray, dtype: np.dtype, leading: int = 0) -> np.ndarray:
+    """The batch in that dtype, unless it would lose its meaning. `leading` axes come before it."""
     if array.dtype.kind in "cOSUmM":
         raise DataError(f"input {name!r} takes real numbers, got {array.dtype}")
-    if dtype.kind == "f" and array.dtype == np.uint8 and (array > 1).any():
+    if dtype.kind == "f" and array.dtype.kind in "iu" and array.ndim - leading == 4:
         refuse_byte_images(name, array)
     if array.dtype == dtype or dtype.kind == "f":
         return array.astype(dtype, copy=False)
@@ -24,8 +24,17 @@ def cast(name: str | None, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return result
 
 
+def holds_bytes(images: np.ndarray) -> bool:
+    """Whether these look like pixels from 0 to 255, in any dtype, and not like a mask."""
+    if images.dtype == np.uint8:
+        return bool(images.max(initial=0) > 1)
+    spans = images.min(initial=0) == 0 and 127 < images.max(initial=0) <= 255
+    return bool(spans and (images % 1 == 0).all())
+
+
 def refuse_byte_images(name: str | None, array: Any) -> None:
-    if array.dtype == np.uint8 and array.ndim > 3:
+    """Traced values are unknown, so then the dtype decides."""
+    if holds_bytes(array) if isinstance(array, np.ndarray) else array.dtype == np.uint8:
         raise DataError(
             f"input {name!r} takes floats, and these images are bytes: pass x / 255 for 0..1, "
             "or x.astype('float32')"

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -180,8 +181,10 @@ class Imported(nnx.Module):
     def _converted(self, variables: dict[str, Array], x: Any, tensor: int) -> Array:
         graph = self.program.graph
         spec = graph.spec(tensor)
+        x = x if isinstance(x, np.ndarray) else jnp.asarray(x)
         if spec.dtype.kind == "f":
-            refuse_byte_images(spec.name, x := jnp.asarray(x))
+            if x.ndim == 4 and x.dtype.kind in "iu":
+                refuse_byte_images(spec.name, x)
         elif not isinstance(x, jax.core.Tracer):
             x = cast(spec.name, np.asarray(x), spec.dtype)
             if (table := self.program.tables[tensor]) is not None:
@@ -193,6 +196,8 @@ class Imported(nnx.Module):
         """Write the file with the current variables, whole or for inference alone."""
         graph = self.program.graph
         values = graph.initial_variables() | jax.device_get(self._values())
+        if broken := [name for name in self._values() if np.isnan(values[name]).any()]:
+            warnings.warn(f"saving NaN, first in {broken[0]!r}", stacklevel=2)
         if inference:
             schema.write(export.inference_file(self.program, values), path)
         else:

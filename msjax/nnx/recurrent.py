@@ -182,7 +182,7 @@ class LSTM(nnx.Module):
             if part.shape[:-1] != leading:
                 raise ArgumentError(
                     f"the state's h and c must start with the axes {leading}, got {part.shape}; "
-                    "lengths go by keyword"
+                    f"x has {len(x)} steps and the batch axes {batch}, and lengths go by keyword"
                 )
 
         def merged(array: Array) -> Array:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from msjax.errors import DataError, FormatError, located
+from msjax.graph.values import holds_bytes
 from msjax.schema import TensorSpec
 
 _IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -21,6 +22,7 @@ _IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x
 _TEST, _VALIDATION = ("t10k", "test"), ("val", "valid", "validation", "dev")
 _SPLITS = {"train": ("train",), "test": _TEST + _VALIDATION, "val": _VALIDATION + _TEST}
 _PARTS = ("train", *_TEST, *_VALIDATION)
+_SAMPLES_SEEN = 256  # so that a memory-mapped file stays unread
 _IMAGE_NAMES = ("image", "images", "img", "imgs")
 _MASK_NAMES = ("mask", "masks")
 _TARGET_NAMES = ("y", "label", "labels", "target", "targets")
@@ -55,13 +57,7 @@ def prepare_images(
     images: np.ndarray, spec: TensorSpec, scale: float | None, pad: int
 ) -> np.ndarray:
     """Scale and zero-pad the data, and give grey images their channel axis."""
-    if images.dtype == np.uint8 and images.ndim > 1 and spec.dtype.kind == "f" and scale is None:
-        raise DataError(
-            f"input {spec.name!r} takes floats, and these are bytes: "
-            "pass --scale 1/255 for 0..1, or --scale 1"
-        )
-    if images.dtype == np.uint8 and scale is not None and scale > 1:
-        raise DataError(f"--scale multiplies, and these are bytes; did you mean 1/{scale:g}?")
+    _require_fitting_scale(images, spec, scale)
     shape = spec.shape or ()
     padded = tuple(size + 2 * pad for size in images.shape[:2])
     if len(shape) == 4 and (*padded, *(images.shape[2:] or (1,))) == shape[1:]:
@@ -75,8 +71,27 @@ def prepare_images(
                 f"has shape {list(images.shape)}"
             )
         images = np.pad(images, ((0, 0), (pad, pad), (pad, pad), (0, 0)))
-    is_ready = scale is None or (scale == 1 and images.dtype != np.uint8)
+    is_ready = scale is None or (scale == 1 and images.dtype.kind == "f")
     return images if is_ready else images * np.float32(scale)
+
+
+def _require_fitting_scale(images: np.ndarray, spec: TensorSpec, scale: float | None) -> None:
+    if spec.dtype.kind != "f" or images.dtype.kind not in "fiu" or images.ndim < 2:
+        return
+    is_image = len(spec.shape or ()) == 4
+    if images.dtype == np.uint8 or (is_image and holds_bytes(images[:_SAMPLES_SEEN])):
+        if scale is None:
+            raise DataError(
+                f"input {spec.name!r} takes floats, and these are bytes: "
+                "pass --scale 1/255 for 0..1, or --scale 1"
+            )
+        if scale > 1:
+            raise DataError(f"--scale multiplies, and these are bytes; did you mean 1/{scale:g}?")
+    elif is_image and scale and scale < 0.01 and images.max(initial=0) <= 1:
+        raise DataError(
+            "these images are scaled already, with no value above 1, and --scale would shrink "
+            "them again; it applies to all the data"
+        )
 
 
 def _files(path: Path, split: str) -> list[Path]:

@@ -54,7 +54,7 @@ class Input(NamedTuple):
         """A batch in one of its `forms`, after `leading` other axes, in the file's form."""
         name, shape = self.spec.name, (*array.shape[:leading], *self.shape)
         if self.classes is None or (array.shape == shape and not self.holds_indices):
-            return self._bounded(cast(name, array, self.spec.dtype))
+            return self._bounded(cast(name, array, self.spec.dtype, leading))
         if array.size > np.prod(shape):
             if not (np.isin(array, (0, 1)).all() and (array.sum(-1) == 1).all()):
                 raise DataError(

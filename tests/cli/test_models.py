@@ -31,6 +31,7 @@ def folder(tmp_path, monkeypatch):
         (tmp_path / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx(IMAGES)))
         (tmp_path / f"{part}-labels.idx1-ubyte").write_bytes(idx(LABELS))
     np.savez(tmp_path / "scaled.npz", x=IMAGES / 255, y=LABELS)
+    np.savez(tmp_path / "floats.npz", x=np.float32(IMAGES), y=LABELS)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return tmp_path
@@ -89,7 +90,14 @@ def test_a_terminated_training_is_saved(folder):
         (("export", LENET), "Missing option"),
         (("export", LENET, "-o", "t10k-labels.idx1-ubyte"), "pass --force"),
         (("train", LENET, ".", "-o", "e{epoch}.ms"), "give one file's name"),
-        (("train", LENET, ".", *PREPARE, "--validation", "scaled.npz", "-o", "o.ms"), "one scale"),
+        (
+            ("train", LENET, ".", *PREPARE, "--validation", "scaled.npz", "-o", "o.ms"),
+            "scaled already",
+        ),
+        (
+            ("eval", LENET, "floats.npz", "--pad", "2"),
+            "floats.npz[x]: input 'inputs0' takes floats",
+        ),
         (("eval", LENET, ".", "--scale", "255"), "did you mean 1/255"),
         (("eval", LENET, "."), "pass --scale 1/255"),
         (("eval", model_path("resnet_bn"), ".", *PREPARE), "3 channels, and these have 1"),

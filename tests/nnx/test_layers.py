@@ -406,3 +406,10 @@ def test_mistakes_in_layout_and_in_wiring_are_named():
         nnx.RNN(layers.LSTM(3, 4, rngs=nnx.Rngs(0)))(jnp.ones((2, 5, 3)))
     with pytest.raises(TypeError, match=r"max_pool2d\(x, .*stride, .*'strides'"):
         ops.max_pool2d(jnp.ones((1, 4, 4, 1)), 2, strides=2)
+
+
+def test_saving_nan_warns(tmp_path):
+    module = layers.load(model_path("lenet_momentum"))
+    module.variables["9.bias"][...] *= jnp.nan
+    with pytest.warns(UserWarning, match=r"NaN, first in '9\.bias'"):
+        module.save(tmp_path / "nan.ms")

@@ -237,8 +237,9 @@ def test_values_of_the_wrong_kind_are_named():
     for rate in "1e-3", optax.constant_schedule(1), [1, 2]:
         with pytest.raises(MsjaxError, match="is one number"):
             model.learning_rate = rate
-    with pytest.raises(MsjaxError, match="x / 255"):
-        model.predict(np.full((3, 28, 20, 1), 200, "uint8"))
+    for dtype in "uint8", "int64":
+        with pytest.raises(MsjaxError, match="x / 255"):
+            model.predict(np.full((3, 28, 20, 1), 200, dtype))
     with pytest.raises(MsjaxError, match="path or its bytes, got Model"):
         load(backbone=model)
 
