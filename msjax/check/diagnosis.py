@@ -97,6 +97,9 @@ class _Evidence:
         fits = abs(got - factor * want) <= max(abs(factor), 1) * self._bounds
         if fits.all() and _explains(factor, got, want):
             yield f"it is off by a constant factor of {factor:.6g}{self._named(factor)}"
+        offset = np.median(got - want)
+        if got.size > 2 and self._wrong.mean() > 0.9 and self._is(want + offset):
+            yield f"a constant {offset:.6g} is added: look for a buffer that is not zeroed"
         for name, other in zip(names, self._comparison.want, strict=True):
             if other is not want and self._is(other):
                 yield f"it is the gradient for {name}: the results are swapped"

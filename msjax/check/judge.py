@@ -108,6 +108,7 @@ def type_mismatches(problem: Problem, gradients: Sequence[np.ndarray | None]) ->
         cause = None
         if gradient.shape != array.shape:
             cause = f"the gradient has shape {gradient.shape}, not {array.shape}"
+            cause += "; sum it over any axes of broadcasting" * (gradient.size > array.size)
         # JAX computes on float64 arguments in float32, unless its x64 mode is on.
         elif not is_float(gradient) or gradient.itemsize < min(array.itemsize, 4):
             cause = f"the gradient has dtype {gradient.dtype}, not {array.dtype}"

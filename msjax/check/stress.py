@@ -16,13 +16,8 @@ from msjax.check.rewrite import without_rules
 from msjax.check.subject import Subject
 from msjax.check.tolerance import magnitude, typical
 
-EDGES = {
-    "ties": "ties",
-    "zeros": "zeros",
-    "zero_row": "a row of zeros",
-    "offset": "a large offset",
-    "infinities": "infinities",
-}
+EDGES = ("ties", "zeros", "zero_row", "offset", "infinities")
+_ZERO_ROW, _INFINITIES = "with a row of zeros", "with infinities"
 TRANSFORMATIONS = ("jit", "vmap", "second_order")
 
 
@@ -31,9 +26,9 @@ def variants(
 ) -> Iterator[tuple[str, Subject]]:
     problem = subject.problem()
     if edges:
-        for edge, arrays in _edge_inputs(problem.arrays, np.random.default_rng(seed)):
+        for edge, label, arrays in _edge_inputs(problem.arrays, np.random.default_rng(seed)):
             if edge in edges:
-                yield f"with {EDGES[edge]}", subject._replace(args=problem.with_arrays(arrays).args)
+                yield label, subject._replace(args=problem.with_arrays(arrays).args)
     if under:
         yield from _transformed(subject, problem.narrowed(), under, seed)
 
@@ -41,10 +36,10 @@ def variants(
 def concluded(label: str, report: Report) -> Report:
     """A variant's report, given that the plain check passed."""
     is_undefined = any(finding.verdict is Verdict.NOT_FINITE for finding in report.findings)
-    if is_undefined and label == f"with {EDGES['infinities']}":
+    if is_undefined and label == _INFINITIES:
         # They lie outside the function's domain, so NaN may spread to other arguments too.
         return dataclasses.replace(report, verdict=Verdict.NOT_FINITE)
-    if label != f"with {EDGES['zero_row']}":
+    if label != _ZERO_ROW:
         return report
     cause = "a row of zeros is mishandled: look at an epsilon, or at a division by a norm"
     findings = (
@@ -54,7 +49,9 @@ def concluded(label: str, report: Report) -> Report:
     return dataclasses.replace(report, findings=tuple(findings))
 
 
-def _edge_inputs(arrays: Arrays, rng: np.random.Generator) -> Iterator[tuple[str, Arrays]]:
+def _edge_inputs(arrays: Arrays, rng: np.random.Generator) -> Iterator[tuple[str, str, Arrays]]:
+    """Each edge's name, its label in a report, and its arguments."""
+
     def each(change: Callable[[Any], Any], only_first: bool = False) -> Arrays:
         chosen = arrays[:1] if only_first else arrays
         changed = [np.asarray(change(np.float64(array)), array.dtype) for array in chosen]
@@ -72,14 +69,15 @@ def _edge_inputs(arrays: Arrays, rng: np.random.Generator) -> Iterator[tuple[str
         flat = np.arange(array.size).reshape(array.shape)
         return np.where(flat < np.shape(array)[-1], 0, array)
 
-    yield "ties", each(tied)
-    yield "zeros", each(partial(sprinkled, 0, 0.5))
+    yield "ties", "with ties", each(tied)
+    yield "zeros", "with zeros", each(partial(sprinkled, 0, 0.5))
     if arrays[0].ndim > 1:  # as of a padding token, where a norm is zero
-        yield "zero_row", each(with_zero_row, only_first=True)
+        yield "zero_row", _ZERO_ROW, each(with_zero_row, only_first=True)
     # An offset or an infinity belongs in the data, which is usually first, and not in a weight.
     offset = min(1e4, float(jnp.finfo(arrays[0].dtype).eps) ** -0.5)
-    yield "offset", each(lambda array: array + offset, only_first=True)
-    yield "infinities", each(partial(sprinkled, -np.inf, 0.1), only_first=True)
+    for label, shift in ("with a large offset", offset), ("with a large negative offset", -offset):
+        yield "offset", label, each(partial(np.add, shift), only_first=True)
+    yield "infinities", _INFINITIES, each(partial(sprinkled, -np.inf, 0.1), only_first=True)
 
 
 def _transformed(

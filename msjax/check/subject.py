@@ -141,6 +141,9 @@ class Subject(NamedTuple):
         else:
             cotangents = list(random_cotangents(oracle.outputs, count, seed))
         report = judge(name, problem, oracle, partial(self.gradients, problem), cotangents, seed)
+        if self.recorded and any(c.size > 1 and c.min() == c.max() != 0 for c in cotangents[0]):
+            note = "a constant cotangent hides a forgotten or permuted one: record a random one"
+            report = report.with_note(note)
         for leaf in problem.unchecked:
             report = report.with_note(f"{leaf} holds no floats, so its gradient is not checked")
         if not self._forward_differs(problem, oracle):

@@ -476,3 +476,18 @@ def test_a_closed_over_tensor_and_a_missing_parameter_are_named(torch):
         check_gradient(lambda x: x - target, (X,), backward=lambda dy, x: dy)
     with pytest.raises(TypeError, match=r"the call is backward\(cotangent, x\)"):
         check_gradient(jnp.sin, (X,), backward=lambda dy: dy)
+
+
+def test_a_recorded_cotangent_of_ones_is_noted():
+    assert "record a random" in str(check_gradient(jnp.sin, (X,), recorded=(X * 0 + 1, np.cos(X))))
+    assert not check_gradient(jnp.sin, (X,), recorded=(X, X * np.cos(X))).notes
+
+
+@pytest.mark.parametrize(("sign", "edge"), [(1, "large offset"), (-1, "large negative offset")])
+def test_an_offset_finds_an_overflow_on_either_side(sign, edge):
+    @np.errstate(all="ignore")
+    def backward(dy, x):
+        return dy * np.exp(sign * x) / (1 + np.exp(sign * x)) ** 2
+
+    report = check_gradient(jax.nn.sigmoid, (X,), backward=backward, edges="offset")
+    assert f"{edge}: FAIL" in str(report)

@@ -89,6 +89,7 @@ def remainder_skipped(shape, dy, x):
     [
         (partial(remainder_skipped, (1, -1)), "the last 7 elements are wrong"),
         (partial(remainder_skipped, (3, -1)), "the last 5 elements of each row"),
+        (lambda dy, x: 3 + dy * np.cos(x), "a constant 3 is added"),
         (lambda dy, x: dy * 1e-315, "float32 bits"),
         (lambda dy, x: dy * np.cos(np.float32(x)), "those of float32"),
         (lambda dy, x: dy * np.cos(x.ravel("K").reshape(x.shape)), "strides are ignored"),
