@@ -41,7 +41,7 @@ def load(
         batch_axis: The inputs' axis that holds the samples. By default the graph tells it.
         rngs: For dropout; by default `nnx.Rngs(0)`.
     """
-    nodes = (outputs,) if isinstance(outputs, str) else tuple(outputs)
+    nodes = tuple(map(str, np.atleast_1d(outputs)))
     return Imported(_Loaded(source, nodes), batch_axis, nnx.Rngs(0) if rngs is None else rngs)
 
 

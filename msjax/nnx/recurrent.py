@@ -35,13 +35,22 @@ def _copied(value: Any) -> Array:
     )
 
 
+def _transposed(parameter: nnx.Param[Array]) -> nnx.Param[Array]:
+    """Its sharding, from an initialiser of `nnx.with_partitioning`, turns with it."""
+    metadata = dict(parameter.get_metadata())
+    if axes := metadata.get("out_sharding"):
+        metadata["out_sharding"] = (*axes, *[None] * (parameter.ndim - len(axes)))[::-1]
+    return nnx.Param(parameter[...].T, **metadata)
+
+
 class LSTM(nnx.Module):
     """L layers in D directions, with PyTorch's parameter names, shapes and initial values.
 
     `layer(x)` takes `[..., T, in_features]`, or `[T, ..., in_features]` if `time_major`, and
     returns `(y, (h, c))`. y is laid out like x with `D * R` features, where R is `proj_size` or
     else `hidden_features`. h is `[L * D, ..., R]` and c is `[L * D, ..., hidden_features]`.
-    An initialiser gets `(key, shape, dtype)` with the shape in Flax's order, `[in, out]`.
+    An initialiser gets `(key, shape, dtype)` with the shape in Flax's order, `[in, out]`, and a
+    sharding annotation has that order too. With a `dtype`, the final state has that dtype too.
     """
 
     def __init__(
@@ -93,8 +102,8 @@ class LSTM(nnx.Module):
             parts |= dict.fromkeys(("b_ih", "b_hh") * use_bias, (bias_init, gates))
             parts |= {"w_hr": (kernel_init, hidden_features, output)} if proj_size else {}
             for field, (init, *shape) in parts.items():
-                value = (init or uniform)(rngs.params(), tuple(shape), param_dtype).T
-                setattr(self, _torch_name(field, layer, direction), nnx.Param(value))
+                value = (init or uniform)(rngs.params(), tuple(shape), param_dtype)
+                setattr(self, _torch_name(field, layer, direction), _transposed(nnx.Param(value)))
 
     @classmethod
     def from_torch(

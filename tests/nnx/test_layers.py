@@ -413,3 +413,16 @@ def test_saving_nan_warns(tmp_path):
     module.variables["9.bias"][...] *= jnp.nan
     with pytest.warns(UserWarning, match=r"NaN, first in '9\.bias'"):
         module.save(tmp_path / "nan.ms")
+
+
+@pytest.mark.parametrize("axes", [(None, "model"), ("model",)])
+def test_an_lstm_takes_flaxs_sharding_annotations(axes):
+    def build(init):
+        return layers.LSTM(4, 8, kernel_init=init, rngs=nnx.Rngs(0))
+
+    init, x = nnx.initializers.lecun_normal(), jnp.ones((2, 5, 4))
+    want = build(init)(x)
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:2], ("model",))):
+        lstm = build(nnx.with_partitioning(init, axes))
+        assert lstm.weight_ih_l0[...].sharding.spec[1 if axes[0] else 0] == "model"
+        assert_close(nnx.jit(lambda lstm: lstm(np.asarray(x)))(lstm), want)
