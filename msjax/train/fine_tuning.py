@@ -99,14 +99,30 @@ class FineTuning:
         except Exception as error:
             error.add_note(
                 f"The loss got predictions of shape {jax.tree.map(jnp.shape, predictions)} and "
-                f"targets of shape {targets.shape}. Neither is transposed to fit the other."
+                f"targets of shape {targets.shape}. Neither is transposed or made one-hot for it."
             )
             raise
+
+    def _warn_if_broadcast(self, samples: int) -> None:
+        """With as many samples as classes, a loss for one-hot rows takes indices for one row."""
+        if self._shape[1:] != (samples,):
+            return
+        try:
+            scores = jnp.zeros((samples + 1, samples))
+            jax.eval_shape(self.loss, scores, scores.argmax(1))
+        except (TypeError, ValueError):
+            warnings.warn(
+                f"the loss takes class indices only because there are {samples} samples and as "
+                "many classes: pass one-hot rows, or a loss for integer labels",
+                stacklevel=4,
+            )
 
     def trainer(
         self, batcher: Batcher, group: int, placement: Placement, current: Callable[[], State]
     ) -> Trainer:
         accuracy = _accuracy(batcher, self._shape)
+        if batcher.inputs[-1].holds_indices and len(self._axes) == 1:
+            self._warn_if_broadcast(batcher.size * group)
 
         def measure(outputs: Sequence[Array], targets: Array) -> dict[str, Array]:
             loss = self._mean_loss(outputs[0] if len(outputs) == 1 else tuple(outputs), targets)

@@ -629,3 +629,12 @@ def test_a_loss_that_explodes_is_not_saved(tmp_path):
     with pytest.raises(DivergenceError, match="the loss grew from"):
         model.fit(samples(30), callbacks=[Checkpoint(tmp_path / "ruined.ms")])
     assert not list(tmp_path.iterdir())
+
+
+def test_indices_that_broadcast_into_a_one_hot_loss_are_noticed():
+    graph, data = Builder(), samples(12, 3)
+    logits = graph.node("MatMulFusion", graph.input("x", (3, 3)), graph.constant(np.eye(3)))
+    tune = partial(msjax.load(graph.bytes(logits)).fine_tune, data, optimizer=optax.sgd(0.1))
+    tune(loss=optax.softmax_cross_entropy_with_integer_labels)
+    with pytest.warns(UserWarning, match="a loss for integer labels"):
+        tune(loss=optax.softmax_cross_entropy)
