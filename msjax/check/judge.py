@@ -71,6 +71,9 @@ def judge(
     notes = []
     if verdict is Verdict.FAIL and _varies(results[0], backward(cotangents[0])):
         notes.append("the same call gives other results: look for a buffer that is not zeroed")
+    for argument, array in zip(problem.names, problem.arrays, strict=True):
+        if verdict.ok and array.size > 1 and (array == 1).all():
+            notes.append(f"{argument} is all ones, which hides a forgotten factor")
     if any(array.dtype.itemsize > precision.dtype.itemsize for array in problem.arrays):
         pairs = zip(problem.names, problem.arrays, strict=True)
         coarsest = next((n for n, array in pairs if array.dtype == precision.dtype), "a result")

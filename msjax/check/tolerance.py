@@ -225,12 +225,13 @@ def without_cover(
             abs(_alone_shrunk(oracle, arrays, cotangents, leaf)),
         )
         alike &= nearer <= 64 * abs(w)
-        for _ in range(2):
+        for _ in range(_SAMPLES):
             # The oracle's own noise comes in whole units, so it cannot follow a factor of e.
             shaken = oracle.gradient(
                 _nudged(arrays, rng), _nudged([np.e * c for c in cotangents], rng)
             )
-            alike &= abs(shaken[leaf] / np.e - w) <= 256 * NUDGE * abs(w)
+            slope = abs(shaken[leaf] / np.e - w) / NUDGE
+            alike &= (slope <= 256 * abs(w)) & (abs(g - w) > 8 * precision.of_inputs * slope)
         if alike.sum() >= max(_SAMPLES, hidden.sum() / 2):
             tightened[leaf] = np.where(alike, own, bounds[leaf])
     return tightened

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from msjax import check_gradient
+from msjax.check import torch_backward
 from tests.helpers import normal
 
 
@@ -154,3 +155,16 @@ def test_a_row_that_is_a_multiple_of_one_cancelling_sum():
     y = np.asarray(normed(x))
     dy[0] -= y[0] * (dy[0] @ y[0] - 1e-4) / (y[0] @ y[0])
     assert check_gradient(normed, (x,), recorded=(dy, jax.vjp(normed, x)[1](dy))).ok
+
+
+def test_a_row_of_causal_attention_that_cancels_in_half_precision(torch):
+    def causal(q, k, v):
+        return jax.nn.softmax(jnp.where(np.tri(16, dtype=bool), q @ k.mT / 8**0.5, -jnp.inf)) @ v
+
+    def in_torch(q, k, v):
+        future = torch.ones(16, 16).tril() == 0
+        return (q @ k.mT / 8**0.5).masked_fill(future, -torch.inf).softmax(-1) @ v
+
+    torch.manual_seed(0)
+    args = [torch.randn(2, 3, 16, 8).half() for _ in "qkv"]
+    assert check_gradient(causal, args, backward=torch_backward(in_torch)).ok

@@ -491,3 +491,8 @@ def test_an_offset_finds_an_overflow_on_either_side(sign, edge):
 
     report = check_gradient(jax.nn.sigmoid, (X,), backward=backward, edges="offset")
     assert f"{edge}: FAIL" in str(report)
+
+
+def test_an_argument_of_ones_is_noted():
+    report = check_gradient(lambda x, g: x * g, (X, X * 0 + 1), backward=lambda d, x, g: (d, d * x))
+    assert report.notes == ("g is all ones, which hides a forgotten factor",)
