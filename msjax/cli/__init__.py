@@ -13,6 +13,7 @@ from msjax.errors import MsjaxError
 app = typer.Typer(
     help="MindSpore Lite's training operators on JAX.",
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
 )
 

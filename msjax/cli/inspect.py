@@ -29,6 +29,8 @@ def inspect(
     rate = "" if found["learning_rate"] is None else f", learning rate {found['learning_rate']:.6g}"
     say(f"{model}: {found['kind']} file from {found['version']!r}")
     say(f"optimizer: {optimizers or 'none'}{rate}")
+    if found["losses"]:
+        say(f"loss: {', '.join(found['losses'])}")
     if found["progress"]["step"]:
         say(
             "trained so far: {step:,} steps, {epoch:,} epochs, seed {seed}".format(

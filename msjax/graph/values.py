@@ -45,4 +45,7 @@ def require_within(name: str | None, array: Any, bounds: tuple[float, float] | N
     if bounds is not None:
         (low, high), values = bounds, np.asarray(array)
         if (outside := values[(values < low) | (values > high)]).size:
-            raise DataError(f"input {name!r} takes values from {low} to {high}, got {outside[0]}")
+            role = "is the target of a cross-entropy" if low == 0 else "indexes a table"
+            raise DataError(
+                f"input {name!r} {role}, and takes values from {low} to {high}, got {outside[0]}"
+            )

@@ -148,7 +148,8 @@ class Imported(nnx.Module):
         except ArgumentError as error:
             if changed := self._resized(variables):
                 raise ArgumentError(
-                    f"the layers no longer fit: {changed}; a file's filters are "
+                    f"the layers no longer fit: {changed}; resize a layer's bias and the next "
+                    "layer with it, and mind that a file's filters are "
                     "[out, height, width, in], and its dense weights usually [out, in]"
                 ) from error
             raise

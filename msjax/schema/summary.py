@@ -1,6 +1,7 @@
 """What a file says of itself, as plain data."""
 
 import collections
+import re
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -17,11 +18,20 @@ def summarise(file: MetaGraph, supported: Container[str]) -> dict[str, Any]:
     tensors = file.tensors or ()
     nodes = [(node, node.primitive) for node in file.nodes or () if node.primitive]
     kinds = collections.Counter(primitive.name for _, primitive in nodes)
+    # AdamWeightDecay's rate reaches it through a Reshape.
+    sources = {
+        n.outputs[0]: n.inputs[0]
+        for n, p in nodes
+        if p.name == "Reshape" and n.inputs and n.outputs
+    }
     rates = [
-        tensors[i]
+        tensors[sources.get(i, i)]
         for n, p in nodes
         if p.name in _OPTIMIZERS
         for i in (n.inputs or ())[_OPTIMIZERS[p.name] :][:1]
+    ]
+    losses = [kind for kind in kinds if re.search("(Entropy|Logits|Loss)$", kind)] or [
+        scope for node, _ in nodes for scope in re.findall(r"-(\w+Loss)/", node.name or "")
     ]
     trains = bool(kinds.keys() & {*_OPTIMIZERS, "Assign", "AssignAdd"})
 
@@ -41,6 +51,7 @@ def summarise(file: MetaGraph, supported: Container[str]) -> dict[str, Any]:
         "outputs": list(map(describe, file.outputs or ())),
         "variables": list(map(describe, weights)),
         "optimizers": {kind: count for kind, count in kinds.items() if kind in _OPTIMIZERS},
+        "losses": list(dict.fromkeys(losses)),
         "learning_rate": float(rates[0].array().flat[0]) if known_rate else None,
         "progress": Progress.of(file)._asdict(),
         "nodes": [

@@ -12,6 +12,7 @@ import msjax
 from msjax import MsjaxError
 from msjax.cli import data
 from msjax.schema import TensorSpec
+from msjax.schema.summary import summarise
 from msjax.train.files import prepare_images, read_arrays
 from tests.helpers import Builder, assert_close, model_path, python
 
@@ -251,3 +252,13 @@ def test_targets_that_are_images_are_prepared_too(folder, channels, is_image):
     specs = [TensorSpec((8, 28, 20, count), "float32") for count in (1, channels)]
     x, targets = data.read(["x.npy"] * 2, specs, "train", 1 / 255, 2).arrays
     assert_close(targets, x if is_image else IMAGES, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "loss"),
+    [("mlp_adamw", "SoftmaxCrossEntropyWithLogits"), ("lstm_raw_bidir", "MSELoss")],
+)
+def test_inspect_knows_the_loss_and_the_rate(name, loss):
+    found = summarise(msjax.schema.read(model_path(name)), ())
+    rate = msjax.load(model_path(name)).learning_rate
+    assert (found["losses"], found["learning_rate"]) == ([loss], rate)
