@@ -98,7 +98,7 @@ def check_gradient(
         raise ArgumentError(calling.not_in_jax(subject)) from error
     if report.ok and report.oracle == "itself" and candidate is None:
         warnings.warn(
-            f"{report.name} has no custom rule, so its gradient was only seen to be finite; "
+            f"{report.name} has no custom rule of yours, so only JAX's gradient was checked; "
             "give the one to check as backward, candidate or recorded",
             stacklevel=2,
         )

@@ -96,7 +96,12 @@ class _Evidence:
         factor = _factor(got, want)
         fits = abs(got - factor * want) <= max(abs(factor), 1) * self._bounds
         if fits.all() and _explains(factor, got, want):
-            yield f"it is off by a constant factor of {factor:.6g}{self._named(factor)}"
+            if got.size > 1:
+                yield f"it is off by a constant factor of {factor:.6g}{self._named(factor)}"
+            yield (
+                f"it is {factor:.6g} times the true value{self._named(factor)}; "
+                "with one element, a missing term looks like a factor too"
+            )
         offset = np.median(got - want)
         if got.size > 2 and self._wrong.mean() > 0.9 and self._is(want + offset):
             yield f"a constant {offset:.6g} is added: look for a buffer that is not zeroed"

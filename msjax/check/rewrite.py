@@ -4,6 +4,7 @@ Promoting the trace, and not just the arguments, also reaches casts, closed-over
 loop carries, and it leaves random masks as they were.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
@@ -47,13 +48,21 @@ def without_rules(function: Callable[..., Any], problem: Problem) -> Callable[..
 
 
 def rules_in(traced: Any) -> set[str]:
-    """Which of "custom_jvp" and "custom_vjp" a jaxpr has, at any depth."""
+    """Which of "custom_jvp" and "custom_vjp" a jaxpr has, at any depth, beside JAX's own."""
     found = set()
     for equation in (traced.jaxpr if isinstance(traced, ClosedJaxpr) else traced).eqns:
-        if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
-            found.add(equation.primitive.name.removesuffix("_call"))
+        name = equation.primitive.name
+        if name == "custom_vjp_call" or (name == "custom_jvp_call" and not _is_jaxs(equation)):
+            found.add(name.removesuffix("_call"))
         found.update(*map(rules_in, jaxprs_in_params(equation.params)))
     return found
+
+
+def _is_jaxs(equation: Any) -> bool:
+    """Whether JAX itself defines both the function and its rule, as for `jax.nn.relu`."""
+    parts = equation.params["call_jaxpr"], equation.params["jvp_jaxpr_fun"]
+    places = (getattr(part, "jaxpr", part).debug_info.func_src_info for part in parts)
+    return all(f" at {jax.__path__[0]}{os.sep}" in place for place in places)
 
 
 def evaluate(

@@ -72,7 +72,7 @@ class Subject(NamedTuple):
             return judge_by_differences(name, problem, partial(self.gradients, problem), seed)
         if rules_in(jax.make_jaxpr(problem.flat(self.reference))(*problem.arrays)):
             return report
-        note = "there is no custom rule, so autodiff was compared with itself"
+        note = "there is no custom rule but JAX's own, so autodiff was compared with itself"
         return dataclasses.replace(report.with_note(note), oracle="itself")
 
     def _rule_drifts(self, problem: Problem) -> bool:

@@ -322,6 +322,8 @@ def test_notes_on_a_passing_gradient():
     assert check_gradient(nested(with_rule(jnp.sin, jnp.cos)), (X,)).notes == ()
     with pytest.warns(UserWarning, match="sin has no custom rule"):
         assert check_gradient(jnp.sin, (X,)).oracle == "itself"
+    with pytest.warns(UserWarning, match="no custom rule of yours"):
+        check_gradient(lambda x: jax.nn.relu(x) * jax.nn.softplus(x), (X,))
     shifted = check_gradient(jnp.sin, (X,), candidate=lambda x: jnp.sin(x) + 1)
     assert "forward results differ" in str(shifted)
     mixed = check_gradient(jnp.multiply, (X, jnp.bfloat16(X)), candidate=jnp.multiply)
@@ -496,3 +498,8 @@ def test_an_offset_finds_an_overflow_on_either_side(sign, edge):
 def test_an_argument_of_ones_is_noted():
     report = check_gradient(lambda x, g: x * g, (X, X * 0 + 1), backward=lambda d, x, g: (d, d * x))
     assert report.notes == ("g is all ones, which hides a forgotten factor",)
+
+
+def test_one_element_shows_no_constant_factor():
+    report = check_gradient(lambda a: a**3 + a, (1.0,), backward=lambda dy, a: dy * 3 * a * a)
+    assert "0.75 times the true value; with one element" in str(report)
