@@ -1,7 +1,7 @@
 """Finds what a graph's tensors are for: data or target, prediction or loss."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msjax.errors import ArgumentError
@@ -145,13 +145,17 @@ def network_variables(graph: Graph, roles: Roles) -> tuple[list[str], list[str]]
 
 
 def node_outputs(graph: Graph, roles: Roles, names: Sequence[str]) -> tuple[int, ...]:
-    """The first output of each named node, among those between the data and the predictions."""
+    """The first output of each named node between the data and the predictions.
+
+    A name that no node has may be that of such an output.
+    """
     steps = needed_for(graph.steps, roles.predictions)
     varying = downstream(steps, roles.data)
     made = {step.name: step.outputs[0] for step in steps if step.outputs[0] in varying}
+    tensors = {str(graph.tensors[tensor].name): tensor for tensor in made.values()}
 
     def output(name: str) -> int:
-        found = [t for full, t in made.items() if name in (full, full.rpartition("/")[2])]
+        found = _named(name, made) or _named(name, tensors)
         if len(found) != 1:
             last = ", ".join(repr(full.rpartition("/")[2]) for full in list(made)[-5:])
             raise ArgumentError(
@@ -161,3 +165,7 @@ def node_outputs(graph: Graph, roles: Roles, names: Sequence[str]) -> tuple[int,
         return found[0]
 
     return tuple(map(output, names))
+
+
+def _named(name: str, tensors: Mapping[str, int]) -> list[int]:
+    return [t for full, t in tensors.items() if name in (full, full.rpartition("/")[2])]

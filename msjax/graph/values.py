@@ -37,7 +37,7 @@ def refuse_byte_images(name: str | None, array: Any) -> None:
     if holds_bytes(array) if isinstance(array, np.ndarray) else array.dtype == np.uint8:
         raise DataError(
             f"input {name!r} takes floats, and these images are bytes: pass x / 255 for 0..1, "
-            "or x.astype('float32')"
+            "or x.astype('float32') only if the model expects 0..255"
         )
 
 

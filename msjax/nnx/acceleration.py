@@ -1,5 +1,6 @@
 """Moves an existing NNX model onto msjax's kernels."""
 
+import warnings
 from typing import Any, TypeVar
 
 from flax import nnx
@@ -11,6 +12,8 @@ from msjax.nnx._stock_transpose import ConvTranspose
 from msjax.nnx.norm import BatchNorm, LayerNorm
 
 M = TypeVar("M", bound=nnx.Module)
+
+_IN_LINEN = "in Linen, pass conv_general_dilated=msjax.ops.conv_general_dilated to each Conv"
 
 # By exact type, since a subclass may compute something else.
 _SUBCLASSES: dict[type, type] = {
@@ -28,11 +31,13 @@ def accelerate(model: M) -> M:
     """
     if not isinstance(model, nnx.Module):
         raise ArgumentError(
-            f"accelerate takes an nnx.Module, got {type(model).__name__}; in Linen, pass "
-            "conv_general_dilated=msjax.ops.conv_general_dilated to each Conv, and for a .ms "
-            "file use msjax.nnx.load"
+            f"accelerate takes an nnx.Module, got {type(model).__name__}; {_IN_LINEN}, and for a "
+            ".ms file use msjax.nnx.load"
         )
-    for _, module in nnx.iter_modules(model):
+    modules = [module for _, module in nnx.iter_modules(model)]
+    if any(isinstance(module, nnx.bridge.ToNNX) for module in modules):
+        warnings.warn(f"accelerate cannot reach inside ToNNX; {_IN_LINEN}", stacklevel=2)
+    for module in modules:
         if isinstance(module, nnx.Conv) and module.conv_general_dilated is lax.conv_general_dilated:
             module.conv_general_dilated = ops.conv_general_dilated
         elif type(module) in _SUBCLASSES:

@@ -82,11 +82,11 @@ def _require_fitting_scale(images: np.ndarray, spec: TensorSpec, scale: float | 
     if images.dtype == np.uint8 or (is_image and holds_bytes(images[:_SAMPLES_SEEN])):
         if scale is None:
             raise DataError(
-                f"input {spec.name!r} takes floats, and these are bytes: "
-                "pass --scale 1/255 for 0..1, or --scale 1"
+                f"input {spec.name!r} takes floats, and these run up to 255: "
+                "pass --scale 1/255 for 0..1, or --scale 1 if the model expects 0..255"
             )
         if scale > 1:
-            raise DataError(f"--scale multiplies, and these are bytes; did you mean 1/{scale:g}?")
+            raise DataError(f"--scale multiplies, and these reach 255; did you mean 1/{scale:g}?")
     elif is_image and scale and scale < 0.01 and images.max(initial=0) <= 1:
         raise DataError(
             "these images are scaled already, with no value above 1, and --scale would shrink "

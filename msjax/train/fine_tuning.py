@@ -90,8 +90,11 @@ class FineTuning:
         if stepped and all(
             np.array_equal(before.variables[name], after.variables[name]) for name in self._weights
         ):
-            message = "no weight changed: if the optimizer's schedule has ended, make a new one"
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(
+                "no weight changed: the loss has no gradient, or the optimizer's schedule has "
+                "ended and it needs a new one",
+                stacklevel=3,
+            )
 
     def _mean_loss(self, predictions: Any, targets: Array) -> Array:
         try:

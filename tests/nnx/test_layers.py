@@ -426,3 +426,15 @@ def test_an_lstm_takes_flaxs_sharding_annotations(axes):
         lstm = build(nnx.with_partitioning(init, axes))
         assert lstm.weight_ih_l0[...].sharding.spec[1 if axes[0] else 0] == "model"
         assert_close(nnx.jit(lambda lstm: lstm(np.asarray(x)))(lstm), want)
+
+
+def test_a_files_own_output_can_be_named():
+    path, x = MODELS / "lenet_momentum" / "infer.ms", jnp.ones((8, 28, 20, 1))
+    whole = msjax.load(path)
+    assert_close(layers.load(path, outputs=whole.outputs[0].name)(x), whole.predict(x))
+
+
+def test_accelerate_says_that_it_cannot_reach_linen():
+    linen = pytest.importorskip("flax.linen")
+    with pytest.warns(UserWarning, match="inside ToNNX"):
+        layers.accelerate(nnx.bridge.ToNNX(linen.Conv(4, (3, 3)), rngs=nnx.Rngs(0)))
