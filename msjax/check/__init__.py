@@ -11,7 +11,7 @@ import jax
 
 from msjax.check import calling, stress
 from msjax.check.pytorch import torch_backward
-from msjax.check.report import Finding, Report, Verdict
+from msjax.check.report import Caveat, Finding, Report, Verdict
 from msjax.check.subject import Subject
 from msjax.errors import ArgumentError
 
@@ -65,6 +65,8 @@ def check_gradient(
         raise ArgumentError("forward provides the residuals for a backward, and there is none")
     if recorded is not None and (edges or under or shrink):
         raise ArgumentError("recorded arrays cannot be rerun for edges, under or shrink")
+    if isinstance(reference, type):
+        raise ArgumentError(calling.REFERENCE_IS_JAX)
     if isinstance(backward, type):
         raise ArgumentError("backward is a class; wrap a PyTorch Function in torch_backward")
     if cotangents < 1 or seed < 0:
@@ -91,9 +93,8 @@ def check_gradient(
         ) from error
     except (TypeError, AttributeError) as error:
         # PyTorch has no error class for this, but names what it got.
-        if not isinstance(error, jax.errors.TracerArrayConversionError) and "Tracer" not in str(
-            error
-        ):
+        got_jax = any(name in str(error) for name in ("Tracer", "must be Tensor, not jax"))
+        if not got_jax and not isinstance(error, jax.errors.TracerArrayConversionError):
             raise
         raise ArgumentError(calling.not_in_jax(subject)) from error
     if report.ok and report.oracle == "itself" and candidate is None:
@@ -150,7 +151,13 @@ def _check_variant(label: str, variant: Subject, check: Callable[[Subject], Repo
 
 
 def assert_gradient(reference: Callable[..., Any], args: Sequence[Any], **options: Any) -> None:
-    """As `check_gradient`, but raise an AssertionError with the report unless it is ok."""
+    """As `check_gradient`, but raise an AssertionError with the report unless it is ok.
+
+    A note that weakens a pass becomes a warning.
+    """
     __tracebackhide__ = True  # pytest then points at the caller
     if not (report := check_gradient(reference, args, **options)).ok:
         raise AssertionError(str(report))
+    for note in report.notes:
+        if isinstance(note, Caveat):
+            warnings.warn(f"{report.name}: {note}", stacklevel=2)

@@ -1,4 +1,4 @@
-"""Explains a failure by how a backward takes its arguments, where its values show no pattern."""
+"""Explains a failure or an error by how the user's functions take their arguments."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -12,6 +12,11 @@ from msjax.check.problem import parameter_names
 from msjax.check.pytorch import TorchBackward
 from msjax.check.report import Report
 from msjax.check.subject import Subject
+
+REFERENCE_IS_JAX = (
+    "the reference must be written in jax.numpy, not NumPy or PyTorch; convert a tensor that it "
+    "closes over with .numpy(), and give PyTorch's function as backward=torch_backward(function)"
+)
 
 
 def mistakes(subject: Subject, check: Callable[[Subject], Report]) -> Iterator[str]:
@@ -47,13 +52,10 @@ def not_in_jax(subject: Subject) -> str:
     try:
         jax.eval_shape(problem.flat(subject.reference), *problem.arrays)
     except (TypeError, AttributeError):
-        return (
-            "the reference must be written in jax.numpy, not NumPy or PyTorch; "
-            "convert a tensor that it closes over with .numpy()"
-        )
+        return REFERENCE_IS_JAX
     if subject.candidate:
         return "a candidate must be JAX; give other code as backward=, or by torch_backward"
-    return "with `under`, the backward must be written in jax.numpy too"
+    return "a backward gets JAX arrays if the arguments are, and with `under` must be JAX code"
 
 
 def _wrong_order(subject: Subject) -> Iterator[str]:

@@ -9,7 +9,7 @@ from msjax.check.compare import Comparison, compare
 from msjax.check.diagnosis import explain
 from msjax.check.oracle import Oracle
 from msjax.check.problem import Arrays, MalformedGradients, Problem, is_float
-from msjax.check.report import Finding, Report, Verdict
+from msjax.check.report import Caveat, Finding, Report, Verdict
 from msjax.check.tolerance import Precision, magnitude, typical
 
 Backward = Callable[[Arrays], Sequence[np.ndarray | None]]
@@ -70,10 +70,10 @@ def judge(
         return report(Verdict.INCONCLUSIVE, findings, note)
     notes = []
     if verdict is Verdict.FAIL and _varies(results[0], backward(cotangents[0])):
-        notes.append("the same call gives other results: look for a buffer that is not zeroed")
+        notes.append("the same call gives other results: a buffer is not zeroed, or it is random")
     for argument, array in zip(problem.names, problem.arrays, strict=True):
         if verdict.ok and array.size > 1 and (array == 1).all():
-            notes.append(f"{argument} is all ones, which hides a forgotten factor")
+            notes.append(Caveat(f"{argument} is all ones, which hides a forgotten factor"))
     if any(array.dtype.itemsize > precision.dtype.itemsize for array in problem.arrays):
         pairs = zip(problem.names, problem.arrays, strict=True)
         coarsest = next((n for n, array in pairs if array.dtype == precision.dtype), "a result")

@@ -30,6 +30,10 @@ class Verdict(StrEnum):
         return max(verdicts, key=list(cls).index, default=cls.INCONCLUSIVE)
 
 
+class Caveat(str):
+    """A note that says why a pass may mean little."""
+
+
 @dataclass(frozen=True)
 class Finding:
     """The result for one argument, or one leaf of a pytree.

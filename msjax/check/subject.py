@@ -15,7 +15,7 @@ from msjax.check.judge import judge
 from msjax.check.oracle import Oracle
 from msjax.check.problem import Arrays, MalformedGradients, Problem, is_float, to_numpy
 from msjax.check.pytorch import TorchBackward
-from msjax.check.report import Report, Verdict
+from msjax.check.report import Caveat, Report, Verdict
 from msjax.check.rewrite import rules_in, without_rules
 from msjax.check.tolerance import magnitude
 from msjax.errors import ArgumentError
@@ -143,14 +143,14 @@ class Subject(NamedTuple):
         report = judge(name, problem, oracle, partial(self.gradients, problem), cotangents, seed)
         if self.recorded and any(c.size > 1 and c.min() == c.max() != 0 for c in cotangents[0]):
             note = "a constant cotangent hides a forgotten or permuted one: record a random one"
-            report = report.with_note(note)
+            report = report.with_note(Caveat(note))
         for leaf in problem.unchecked:
             report = report.with_note(f"{leaf} holds no floats, so its gradient is not checked")
         if not self._forward_differs(problem, oracle):
             return report
         note = "the forward results differ from the reference's"
         note += ", although the gradients agree" if report.ok else " too, so look there first"
-        return report.with_note(note)
+        return report.with_note(Caveat(note))
 
     def _forward_differs(self, problem: Problem, oracle: Oracle) -> bool:
         forward = self.forward

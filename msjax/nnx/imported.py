@@ -41,6 +41,8 @@ def load(
         batch_axis: The inputs' axis that holds the samples. By default the graph tells it.
         rngs: For dropout; by default `nnx.Rngs(0)`.
     """
+    if not isinstance(rngs, nnx.Rngs | None):
+        raise ArgumentError(f"rngs must be an nnx.Rngs, got {rngs!r}")
     nodes = tuple(map(str, np.atleast_1d(outputs)))
     return Imported(_Loaded(source, nodes), batch_axis, nnx.Rngs(0) if rngs is None else rngs)
 
@@ -148,8 +150,8 @@ class Imported(nnx.Module):
         except ArgumentError as error:
             if changed := self._resized(variables):
                 raise ArgumentError(
-                    f"the layers no longer fit: {changed}; resize a layer's bias and the next "
-                    "layer with it, and mind that a file's filters are "
+                    f"the layers no longer fit: {changed}. Resize a layer's bias and the next "
+                    "layer with it; the inputs' shapes are fixed. A file's filters are "
                     "[out, height, width, in], and its dense weights usually [out, in]"
                 ) from error
             raise

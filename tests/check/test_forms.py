@@ -315,6 +315,9 @@ def test_a_rule_that_changes_the_output_fails():
 def test_a_torch_reference_is_named(torch):
     with pytest.raises(MsjaxError, match="not NumPy or PyTorch"):
         check_gradient(torch.sin, (X,), backward=lambda dy, x: (dy * np.cos(x),))
+    for reference in torch.sin, torch.nn.Linear(5, 2), torch.autograd.Function:
+        with pytest.raises(MsjaxError, match="backward=torch_backward"):
+            check_gradient(reference, (torch.tensor(X),))
 
 
 def test_notes_on_a_passing_gradient():
@@ -336,7 +339,7 @@ def test_notes_on_a_passing_gradient():
         (np.sin, {}, "written in jax.numpy"),
         (lambda x: x[x > 0], {}, "must work under jax.jit"),
         (lambda x: x if x.sum() > 0 else -x, {}, "must work under jax.jit"),
-        (jnp.sin, {"under": ["jit"]}, "with `under`, the backward"),
+        (jnp.sin, {"under": ["jit"]}, "with `under` must be JAX"),
         (jnp.sin, {"forward": np.sin}, "must return a pair"),
     ],
 )
@@ -498,6 +501,8 @@ def test_an_offset_finds_an_overflow_on_either_side(sign, edge):
 def test_an_argument_of_ones_is_noted():
     report = check_gradient(lambda x, g: x * g, (X, X * 0 + 1), backward=lambda d, x, g: (d, d * x))
     assert report.notes == ("g is all ones, which hides a forgotten factor",)
+    with pytest.warns(UserWarning, match="all ones"):
+        assert_gradient(jnp.multiply, (X, X * 0 + 1), backward=lambda d, x, g: (d, d * x))
 
 
 def test_one_element_shows_no_constant_factor():

@@ -638,3 +638,10 @@ def test_indices_that_broadcast_into_a_one_hot_loss_are_noticed():
     tune(loss=optax.softmax_cross_entropy_with_integer_labels)
     with pytest.warns(UserWarning, match="a loss for integer labels"):
         tune(loss=optax.softmax_cross_entropy)
+
+
+def test_a_schedule_that_starts_near_its_end_warns():
+    model = load()
+    model.step = 1000
+    with pytest.warns(UserWarning, match="near its end"):
+        model.fit(samples(10), schedule=optax.cosine_decay_schedule(0.01, 100, alpha=0.001))
