@@ -43,8 +43,18 @@ def in_torch(function, compile_seconds=None):
             torch.cuda.synchronize()
         return result
 
+    return Contender(run, compile_seconds, _torch_peak_bytes(run))
+
+
+def _torch_peak_bytes(run):
+    if DEVICE == "cuda":  # there the profiler would slow every later launch
+        run()  # cuDNN's search for an algorithm takes memory of its own
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        run()
+        return torch.cuda.max_memory_allocated() - before
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         run()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return Contender(run, compile_seconds, int(np.cumsum([0, *changes]).max()))
+    return int(np.cumsum([0, *changes]).max())

@@ -1,8 +1,12 @@
+import os
+
 import jax
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Workers and subprocesses share a GPU, and each would claim most of its memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 4)
 # Tolerances are for float32, not for a GPU's TF32.
 jax.config.update("jax_default_matmul_precision", "highest")

@@ -316,7 +316,7 @@ def test_modules_from_one_file_are_one_kind_of_pytree():
 def test_a_loaded_module_trains_on_a_sharded_batch(name, copies):
     x, mesh = (
         np.concatenate([golden_batches(name)[0][0]] * copies),
-        jax.make_mesh((2,), ("batch",), devices=jax.devices()[:2]),
+        jax.make_mesh((2,), ("batch",), devices=jax.devices("cpu")[:2]),
     )
 
     def step(x):
@@ -422,7 +422,7 @@ def test_an_lstm_takes_flaxs_sharding_annotations(axes):
 
     init, x = nnx.initializers.lecun_normal(), jnp.ones((2, 5, 4))
     want = build(init)(x)
-    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:2], ("model",))):
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu")[:2], ("model",))):
         lstm = build(nnx.with_partitioning(init, axes))
         assert lstm.weight_ih_l0[...].sharding.spec[1 if axes[0] else 0] == "model"
         assert_close(nnx.jit(lambda lstm: lstm(np.asarray(x)))(lstm), want)
