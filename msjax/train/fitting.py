@@ -1,5 +1,7 @@
 """Epochs: shuffling, the history, validation, callbacks and the progress bar."""
 
+import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -9,7 +11,7 @@ from rich import progress as rich
 from rich.console import Console
 
 from msjax.errors import ArgumentError, DataError, DivergenceError, located
-from msjax.train import metrics
+from msjax.train import data_faults, metrics
 from msjax.train.batches import Batcher
 from msjax.train.callbacks import Callback, Logs, in_order, require_monitored
 from msjax.train.interrupts import kept_interrupts, raise_lost_interrupt
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 History = dict[str, list[float]]
 
 _EXPLOSION = 1e6
+_HUGE_LOSS = 100
 
 
 class Trainer(NamedTuple):
@@ -54,8 +57,7 @@ def fit(
     require_monitored(callbacks, trainer.classifies, validation is not None)
     with located("validation"):
         if validation is not None and not batcher.is_stream(validation):
-            for _ in batcher.chunks(validation):  # refuse it now, and not after an epoch
-                pass
+            _require_usable(trainer, validation)
 
     def validate() -> Logs:
         measures = {} if validation is None else trainer.evaluate(validation)
@@ -82,6 +84,9 @@ def fit(
         ) as bar:
             logs = _epoch(model, trainer, data, shuffle, bar, bar.add_task("", total=total))
         model.epoch += 1
+        is_huge = not history and logs["loss"] > _HUGE_LOSS
+        if is_huge and (cause := data_faults.unscaled(batcher, data)):
+            warnings.warn(f"the loss is {logs['loss']:.3g}, and {cause}", stacklevel=4)
         logs |= validate()
         if shown:
             console.print(
@@ -91,7 +96,7 @@ def fit(
                 sep="  ",
                 soft_wrap=True,
             )
-        results = [callback(model, logs) for callback in callbacks]
+        results = _call_all(callbacks, model, logs)
         for name, value in logs.items():
             history.setdefault(name, []).append(value)
         if any(map(_is_true, results)):
@@ -100,6 +105,28 @@ def fit(
         if hasattr(callback, "finish"):
             callback.finish(model)
     return history
+
+
+def _require_usable(trainer: Trainer, validation: Any) -> None:
+    """Refuse bad arrays now, not after an epoch. A mask may be infinite, so the loss decides."""
+    for _ in trainer.batcher.chunks(validation):
+        pass
+    cause = data_faults.not_finite(trainer.batcher, validation)
+    if cause and not math.isfinite(trainer.evaluate(validation)["loss"]):
+        raise DataError(f"the loss is not finite: {cause}")
+
+
+def _call_all(callbacks: Sequence[Callback], model: "Model", logs: Logs) -> list[Any]:
+    """A score that cannot be monitored must not keep a later `Checkpoint` from saving the epoch."""
+    results, errors = [], []
+    for callback in callbacks:
+        try:
+            results.append(callback(model, logs))
+        except DataError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return results
 
 
 def _start(model: "Model", callbacks: Sequence[Callback], validate: Callable[[], Logs]) -> None:
@@ -117,19 +144,6 @@ def _start(model: "Model", callbacks: Sequence[Callback], validate: Callable[[],
 def _is_true(result: Any) -> bool:
     """Only a boolean counts, since a lambda that logs may return anything."""
     return result is True or (getattr(result, "dtype", None) == np.bool_ and bool(result))
-
-
-def _cause_of_divergence(batcher: Batcher, data: Any) -> str:
-    if batcher.is_stream(data):
-        return "look for NaN in the data, or lower the learning rate"
-    for each, view in zip(batcher.inputs, batcher.samples(data), strict=True):
-        others = tuple(range(1, view.ndim))
-        if (bad := np.flatnonzero(~np.isfinite([view.min(others), view.max(others)]).all(0))).size:
-            return (
-                f"input {each.spec.name!r} has NaN or infinity in {bad.size:,} of its samples, "
-                f"first in sample {bad[0]}"
-            )
-    return "the data are finite, so lower the learning rate or scale the data down"
 
 
 def _epoch(
@@ -155,7 +169,7 @@ def _epoch(
         if done.diverged:
             error = DivergenceError(
                 f"the loss or a weight is not finite at step {steps + 1} of epoch "
-                f"{model.epoch + 1}: {_cause_of_divergence(trainer.batcher, data)}"
+                f"{model.epoch + 1}: {data_faults.cause_of_divergence(trainer.batcher, data)}"
             )
             error.add_note("The model has the weights from before that step.")
             raise error
@@ -165,7 +179,7 @@ def _epoch(
     if loss / steps > _EXPLOSION * max(abs(first), 1):  # before a checkpoint keeps these weights
         raise DivergenceError(
             f"the loss grew from {first:.3g} to a mean of {loss / steps:.3g} in epoch "
-            f"{model.epoch + 1}: {_cause_of_divergence(trainer.batcher, data)}"
+            f"{model.epoch + 1}: {data_faults.cause_of_divergence(trainer.batcher, data)}"
         )
     return {"loss": float(loss / steps)} | (
         {"accuracy": float(right / samples)} if trainer.classifies and not np.isnan(right) else {}

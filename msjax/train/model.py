@@ -71,6 +71,12 @@ class Model:
     shallow or deep, trains on its own. To store a model, `save` it.
     """
 
+    program: Program
+    placement: Placement
+    seed: int
+    epoch: int
+    rate_from: str | None  # what decides the rate in the running `fit`
+
     def __init__(
         self,
         program: Program,
@@ -85,10 +91,18 @@ class Model:
             raise ArgumentError(f"seed must lie in [0, 2**31), got {seed}")
         self.placement = Placement(mesh)
         self._rate_is_chosen = False  # so that a rate of 0 is no schedule's leftover
-        self.rate_from: str | None = None  # what decides the rate in the running `fit`
+        self.rate_from = None
         self._predict = self.placement.jit(program.predict)
         self._feed = Feed(program, self._predict, batch_axis)
         self._use(program)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Refuse a setting such as `lr`, which would have no effect."""
+        if not (name.startswith("_") or hasattr(type(self), name) or name in Model.__annotations__):
+            raise AttributeError(
+                f"a Model has no {name!r}; you can set learning_rate, step or variables[name]"
+            )
+        super().__setattr__(name, value)
 
     def __copy__(self) -> "Model":
         twin = object.__new__(type(self))

@@ -211,11 +211,37 @@ def test_monitoring_a_metric_of_ones_own(tmp_path, mode, best):
             make("f1")
 
 
-def test_a_monitor_that_starts_at_nan_is_an_error(tmp_path):
-    x, labels = samples(10)
+def test_a_monitor_that_starts_at_nan_is_an_error_that_loses_no_epoch(tmp_path):
+    (x, labels), last = samples(10), tmp_path / "last.ms"
     for callback in Checkpoint(tmp_path / "best.ms", "val_loss"), EarlyStopping():
+        stream, callbacks = [(x * np.nan, labels)], [callback, Checkpoint(last)]
         with pytest.raises(MsjaxError, match="'val_loss', which is nan"):
-            load().fit((x, labels), validation=(x * np.nan, labels), callbacks=[callback])
+            load().fit((x, labels), validation=stream, callbacks=callbacks)
+        assert msjax.load(last).epoch == 1
+        last.unlink()
+
+
+def test_nan_in_validation_arrays_is_refused_before_the_first_epoch():
+    (x, labels), model = samples(10), load()
+    spoilt = np.where(np.arange(10)[:, None] == 5, np.nan, x)
+    with pytest.raises(MsjaxError, match=r"validation: .* first in sample 5"):
+        model.fit((x, labels), validation=(spoilt, labels))
+    assert model.step == 0
+
+
+def test_a_huge_loss_on_unscaled_pixels_gets_a_warning(rng):
+    model, labels = load("lenet_momentum"), np.arange(8)
+    pixels = rng.integers(256, size=(8, 28, 20, 1)).astype("float32")
+    model.variables["0.weight"] = 30 * model.variables["0.weight"]
+    model.learning_rate = 0
+    model.fit((pixels / 255, labels))
+    with pytest.warns(UserWarning, match="pixels from 0 to 255"):
+        model.fit((pixels, labels))
+
+
+def test_a_misnamed_setting_is_refused():
+    with pytest.raises(AttributeError, match="no 'lr'; you can set learning_rate"):
+        load().lr = 0.1
 
 
 def test_training_that_can_change_nothing_says_so():

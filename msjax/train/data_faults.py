@@ -1,0 +1,47 @@
+"""Looks in the data for the cause of a loss that is huge or not finite."""
+
+from typing import Any
+
+import numpy as np
+
+from msjax.graph.values import holds_bytes
+from msjax.train.batches import Batcher
+
+_SAMPLED_IMAGES = 256
+
+
+def not_finite(batcher: Batcher, data: Any) -> str | None:
+    """Where arrays have NaN or infinity. A stream is not read again."""
+    for name, view in _views(batcher, data):
+        others = tuple(range(1, view.ndim))
+        if (bad := np.flatnonzero(~np.isfinite([view.min(others), view.max(others)]).all(0))).size:
+            return (
+                f"input {name!r} has NaN or infinity in {bad.size:,} of its samples, "
+                f"first in sample {bad[0]}"
+            )
+    return None
+
+
+def unscaled(batcher: Batcher, data: Any) -> str | None:
+    """Which images look like bytes that were only cast to floats."""
+    for name, view in _views(batcher, data):
+        if view.ndim == 5 and holds_bytes(view[:_SAMPLED_IMAGES]):
+            return f"input {name!r} has pixels from 0 to 255; if the model wants 0..1, pass x / 255"
+    return None
+
+
+def cause_of_divergence(batcher: Batcher, data: Any) -> str:
+    if batcher.is_stream(data):
+        return "look for NaN in the data, or lower the learning rate"
+    return (
+        not_finite(batcher, data)
+        or unscaled(batcher, data)
+        or "the data are finite, so lower the learning rate or scale the data down"
+    )
+
+
+def _views(batcher: Batcher, data: Any) -> list[tuple[str | None, np.ndarray]]:
+    if batcher.is_stream(data):
+        return []
+    pairs = zip(batcher.inputs, batcher.samples(data), strict=True)
+    return [(each.spec.name, view) for each, view in pairs if view.size and view.dtype.kind == "f"]
