@@ -123,7 +123,7 @@ def _check(
 ) -> Report:
     with calling.errors_explained(subject):
         report = check(subject)
-    notes = list(calling.mistakes(subject, check)) if report.verdict is Verdict.FAIL else []
+    notes = list(calling.mistakes(subject, report, check)) if report.verdict is Verdict.FAIL else []
     subject = subject._replace(by_differences=report.oracle == "differences")
     if report.ok:
         for label, variant in variants(subject):

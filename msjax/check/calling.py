@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from msjax.check.diagnosis import IGNORED_COTANGENT
 from msjax.check.problem import parameter_names
 from msjax.check.pytorch import TorchBackward
-from msjax.check.report import Report
+from msjax.check.report import Report, Verdict
 from msjax.check.subject import Subject
 
 REFERENCE_IS_JAX = (
@@ -19,11 +20,13 @@ REFERENCE_IS_JAX = (
 )
 
 
-def mistakes(subject: Subject, check: Callable[[Subject], Report]) -> Iterator[str]:
+def mistakes(subject: Subject, report: Report, check: Callable[[Subject], Report]) -> Iterator[str]:
     """Notes for the report of a failed check."""
     if subject.backward is None:
         return
     yield from _wrong_order(subject)
+    if any(finding.cause == IGNORED_COTANGENT for finding in report.findings):
+        yield from _for_a_cotangent_of_one(subject, check)
     problem = subject.problem()
     pairs = zip(problem.names, problem.arrays, strict=True)
     if strided := [name for name, array in pairs if not array.flags.c_contiguous]:
@@ -56,6 +59,21 @@ def not_in_jax(subject: Subject) -> str:
     if subject.candidate:
         return "a candidate must be JAX; give other code as backward=, or by torch_backward"
     return "a backward gets JAX arrays if the arguments are, and with `under` must be JAX code"
+
+
+def _for_a_cotangent_of_one(subject: Subject, check: Callable[[Subject], Report]) -> Iterator[str]:
+    """The gradient of a scalar loss is often written without its cotangent."""
+    problem = subject.problem()
+    outputs = jax.eval_shape(problem.flat(subject.reference), *problem.arrays)
+    if [output.shape for output in outputs] != [()]:
+        return
+    one = np.ones((), outputs[0].dtype)
+    report = check(subject._replace(backward=None, recorded=(one, subject.given(problem, [one]))))
+    if report.ok:
+        yield "it is right for a cotangent of 1, so multiply it by the cotangent"
+    for each in report.findings:
+        if each.verdict is Verdict.FAIL:
+            yield f"{each.name} is wrong for a cotangent of 1 too: {each.cause}"
 
 
 def _wrong_order(subject: Subject) -> Iterator[str]:

@@ -17,6 +17,8 @@ from msjax.check.tolerance import magnitude, typical
 _DIFFUSE = (
     "look for a missing term, as at a loop's end, an approximate formula or a lower precision"
 )
+_NO_GRADIENT = "no gradient was returned, as for an unused argument; close over a constant"
+IGNORED_COTANGENT = "the cotangent is ignored: the result is the same for every one"
 
 
 def explain(
@@ -49,7 +51,7 @@ def explain(
 
     evidence = _Evidence(worst, leaf)
     causes = itertools.chain(
-        ["no gradient was returned; if it is a constant, close over it"] * (results[0] is None),
+        [_NO_GRADIENT] * (results[0] is None),
         ["tied elements each take the whole gradient or none, where they must share it"]
         * worst.overcounted,
         evidence.of_values(results, problem.names),
@@ -90,7 +92,7 @@ class _Evidence:
         if (size := magnitude(got)).any() and (size[size > 0] < 1e-300).mean() > 0.5:
             yield "its values are denormal: float32 bits may have been read as float64"
         if len(results) > 1 and all(np.array_equal(result, results[0]) for result in results):
-            yield "the cotangent is ignored: the result is the same for every one"
+            yield IGNORED_COTANGENT
         if self._is(-want):
             yield "the sign is flipped"
         factor = _factor(got, want)
@@ -113,7 +115,7 @@ class _Evidence:
         shapes = [self._got.shape, *(c.shape for c in self._comparison.cotangents)]
         counts = {n for shape in shapes for n in (*shape, int(np.prod(shape))) if n > 2}
         if any(np.isclose(abs(factor), [n, 1 / n], rtol=2e-3).any() for n in counts):
-            return ", the size of an axis or an array: a sum and a mean are mixed up"
+            return ", the size of an axis or an array: a sum and a mean may be mixed up"
         return ""
 
     def of_order(self) -> Iterator[str]:

@@ -24,7 +24,10 @@ def judge(
     backward: Backward,
     cotangents: Sequence[Arrays],
     seed: int,
+    outputs: Callable[[], Arrays],
 ) -> Report:
+    """`outputs` gives those of the forward under test, which alone may show mixed precision."""
+
     def report(verdict: Verdict, findings: Sequence[Finding] = (), *notes: str) -> Report:
         return Report(name, verdict, tuple(findings), seed, len(cotangents), notes)
 
@@ -38,7 +41,8 @@ def judge(
     if mismatches := type_mismatches(problem, results[0]):
         return report(Verdict.FAIL, mismatches)
 
-    given: list[Any] = [*problem.arrays, *oracle.outputs, *(g for g in results[0] if g is not None)]
+    given: list[Any] = [*problem.arrays, *oracle.outputs, *outputs()]
+    given += [gradient for gradient in results[0] if gradient is not None]
     precision = Precision.of([array.dtype for array in given])
     rng = np.random.default_rng([seed, 1])
     with np.errstate(all="ignore"):  # NaN and infinity are findings here, not accidents

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -84,7 +84,7 @@ class Subject(NamedTuple):
 
     def gradients(self, problem: Problem, cotangents: Arrays) -> Sequence[np.ndarray | None]:
         if self.backward or self.recorded:
-            return problem.flat_gradients(self._given(problem, cotangents))
+            return problem.flat_gradients(self.given(problem, cotangents))
         function = problem.flat(self.candidate or self.reference)
         outputs, pull = jax.vjp(function, *map(jnp.asarray, problem.arrays))
         if [o.shape for o in outputs] != [c.shape for c in cotangents]:
@@ -92,7 +92,7 @@ class Subject(NamedTuple):
         pairs = zip(cotangents, outputs, strict=True)
         return list(map(np.asarray, pull([c.astype(o.dtype) for c, o in pairs])))
 
-    def _given(self, problem: Problem, cotangents: Arrays) -> Any:
+    def given(self, problem: Problem, cotangents: Arrays) -> Any:
         """The gradients as the backward returns them, or as they were recorded."""
         if self.backward is None:
             return self.recorded and self.recorded[1]
@@ -122,7 +122,7 @@ class Subject(NamedTuple):
             return problem
         if self.backward or self.recorded:
             outputs = jax.eval_shape(problem.flat(self.reference), *narrow.arrays)
-            given = self._given(problem, [np.ones(output.shape) for output in outputs])
+            given = self.given(problem, [np.ones(output.shape) for output in outputs])
             # Any other kernel must show what it does with the dtypes that it will really get.
             if not all(
                 isinstance(g, jax.Array) and g.dtype != "float64" for g in jax.tree.leaves(given)
@@ -140,29 +140,31 @@ class Subject(NamedTuple):
                 )
         else:
             cotangents = list(random_cotangents(oracle.outputs, count, seed))
-        report = judge(name, problem, oracle, partial(self.gradients, problem), cotangents, seed)
+        backward = partial(self.gradients, problem)
+        outputs = cache(partial(self._own_outputs, problem))
+        report = judge(name, problem, oracle, backward, cotangents, seed, outputs)
         if self.recorded and any(c.size > 1 and c.min() == c.max() != 0 for c in cotangents[0]):
             note = "a constant cotangent hides a forgotten or permuted one: record a random one"
             report = report.with_note(Caveat(note))
         for leaf in problem.unchecked:
             report = report.with_note(f"{leaf} holds no floats, so its gradient is not checked")
-        if not self._forward_differs(problem, oracle):
+        if not (outputs() and any(map(_differs, outputs(), oracle.value(problem.arrays)))):
             return report
         note = "the forward results differ from the reference's"
         note += ", although the gradients agree" if report.ok else " too, so look there first"
         return report.with_note(Caveat(note))
 
-    def _forward_differs(self, problem: Problem, oracle: Oracle) -> bool:
+    def _own_outputs(self, problem: Problem) -> Arrays:
+        """The floats that the forward under test gives, if there is one."""
         forward = self.forward
         function = (lambda *args: forward(*args)[0]) if forward else self.candidate
         if isinstance(self.backward, TorchBackward):
             function = self.backward.output
         if function is None:
-            return False
+            return []
         arrays = list(map(problem.native if self.backward else jnp.asarray, problem.arrays))
         outputs = jax.tree.leaves(function(*problem.arguments(arrays)))
-        floats = filter(is_float, map(to_numpy, outputs))
-        return any(map(_differs, floats, oracle.value(problem.arrays)))
+        return list(filter(is_float, map(to_numpy, outputs)))
 
 
 def _differs(got: np.ndarray, want: np.ndarray, share: float = 1e-4) -> bool:

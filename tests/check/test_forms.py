@@ -508,3 +508,27 @@ def test_an_argument_of_ones_is_noted():
 def test_one_element_shows_no_constant_factor():
     report = check_gradient(lambda a: a**3 + a, (1.0,), backward=lambda dy, a: dy * 3 * a * a)
     assert "0.75 times the true value; with one element" in str(report)
+
+
+def test_under_autocast_the_tolerances_are_those_of_the_output(torch, rng):
+    def check(factor):
+        def linear(x, w):
+            with torch.autocast("cpu", torch.bfloat16):
+                return torch.nn.functional.linear(factor * x, w)
+
+        arguments = normal(rng, 8, 16), normal(rng, 4, 16)
+        return check_gradient(lambda x, w: x @ w.T, arguments, backward=torch_backward(linear))
+
+    assert check(1).ok
+    assert "the tolerances are those of bfloat16" in str(check(1))
+    assert not check(1.25).ok
+
+
+@pytest.mark.parametrize(
+    ("factor", "note"), [(2, "right for a cotangent of 1"), (-2, "of 1 too: the sign is flipped")]
+)
+def test_a_scalar_loss_without_its_cotangent_is_judged_for_one(factor, note):
+    x = np.linspace(-1, 1, 15, dtype="float32")
+    report = check_gradient(lambda x: (x * x).sum(), (x,), backward=lambda dy, x: factor * x)
+    assert not report.ok
+    assert note in str(report)
