@@ -1,13 +1,14 @@
 """The `msjax` command: arguments in, tables out. JAX loads only in the commands that need it."""
 
 import importlib
+import importlib.metadata
 import sys
 from typing import Annotated
 
 import typer
 
 from msjax.cli import inspect, models, verify
-from msjax.cli.output import complain
+from msjax.cli.output import complain, say
 from msjax.errors import MsjaxError
 
 app = typer.Typer(
@@ -18,11 +19,20 @@ app = typer.Typer(
 )
 
 
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        say(", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("msjax", "jax")))
+        raise typer.Exit
+
+
 @app.callback()
 def _options(
     plugin: Annotated[
         list[str] | None, typer.Option(help="A module to import first, which registers primitives.")
     ] = None,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the versions and exit.")
+    ] = False,
 ) -> None:
     for name in plugin or ():
         try:

@@ -1,5 +1,6 @@
 import json
 
+import jax
 import pytest
 from typer.testing import CliRunner
 
@@ -61,3 +62,8 @@ def test_an_unknown_name_gives_one_line():
     assert result.returncode == 2
     assert result.stderr.startswith("error: no gradient primitive matches 'MaxPoolGard'; did you")
     assert len(result.stderr.splitlines()) == 1
+
+
+def test_version():
+    result = CliRunner().invoke(app, ["--version"])
+    assert (result.exit_code, result.stdout.split(", ")[1]) == (0, f"jax {jax.__version__}\n")
