@@ -14,6 +14,7 @@ from msjax.check.tolerance import Precision, magnitude, typical
 
 Backward = Callable[[Arrays], Sequence[np.ndarray | None]]
 
+_LONG_AXIS = 1024
 _ENOUGH_WRONG = 1000  # to show a failure's pattern without another cotangent
 
 
@@ -78,6 +79,9 @@ def judge(
     for argument, array in zip(problem.names, problem.arrays, strict=True):
         if verdict.ok and array.size > 1 and (array == 1).all():
             notes.append(Caveat(f"{argument} is all ones, which hides a forgotten factor"))
+    if verdict.ok and _may_hide_a_term(findings, precision):
+        hidden = f"along so long an axis, {precision.dtype} can hide a whole missing term"
+        notes.append(Caveat(f"{hidden}: check a small shape or float32 too"))
     if any(array.dtype.itemsize > precision.dtype.itemsize for array in problem.arrays):
         pairs = zip(problem.names, problem.arrays, strict=True)
         coarsest = next((n for n, array in pairs if array.dtype == precision.dtype), "a result")
@@ -87,6 +91,14 @@ def judge(
     ):
         notes.append("a large error passes where the gradient cancels, or amplifies rounding")
     return report(verdict, findings, *notes)
+
+
+def _may_hide_a_term(findings: Sequence[Finding], precision: Precision) -> bool:
+    """Whether an error passed that is more than the result's own rounding, beside a long sum."""
+    return precision.dtype.itemsize <= 2 and any(
+        max(f.shape, default=0) >= _LONG_AXIS and (f.error or 0) > precision.epsilon
+        for f in findings
+    )
 
 
 def _varies(first: Sequence[Any], second: Sequence[Any]) -> bool:

@@ -13,9 +13,13 @@ from msjax.check.problem import MalformedGradients, is_float
 class TorchBackward:
     """A backward that can also give its forward's output, for comparing with the reference's."""
 
-    def __init__(self, function: Callable[..., Any], device: Any) -> None:
-        self._function, self._device = function, device
+    def __init__(self, function: Callable[..., Any], device: Any, strided: bool = False) -> None:
+        self._function, self._device, self._strided = function, device, strided
+        self.overwrote_cotangent = False
         self._torch = importlib.import_module("torch")
+
+    def with_strided_cotangents(self) -> "TorchBackward":
+        return TorchBackward(self._function, self._device, strided=True)
 
     def output(self, *args: Any) -> Any:
         return self._run(self._tensors(args))
@@ -30,8 +34,21 @@ class TorchBackward:
                 f"PyTorch's floating-point outputs have the shapes {got}, the reference's {want}"
             )
         pairs = [(y, w) for y, w in zip(outputs, weights, strict=True) if y.requires_grad]
-        self._torch.autograd.backward([y for y, _ in pairs], [w for _, w in pairs])
+        given = [self._spaced(w) if self._strided else w.clone() for _, w in pairs]
+        try:
+            self._torch.autograd.backward([y for y, _ in pairs], given)
+        except RuntimeError as error:
+            if self._strided:
+                raise MalformedGradients(f"the backward raised: {error}") from error
+            raise
+        kept = map(self._torch.equal, given, (w for _, w in pairs))
+        self.overwrote_cotangent |= not all(kept)
         return jax.tree.map(lambda leaf: getattr(leaf, "grad", None), args)
+
+    def _spaced(self, tensor: Any) -> Any:
+        """The same values with their axes reversed in memory, and a gap after each."""
+        axes = list(reversed(range(tensor.ndim)))
+        return self._torch.stack([tensor.permute(axes)] * 2, -1)[..., 0].permute(axes)
 
     def _run(self, args: Any) -> Any:
         with self._torch.enable_grad():

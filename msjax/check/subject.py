@@ -59,6 +59,13 @@ class Subject(NamedTuple):
     def _against_reference(self, name: str, problem: Problem, seed: int, count: int) -> Report:
         oracle = Oracle(problem, self.reference)
         report = self._judge(name, problem, oracle, seed, count)
+        if report.ok and isinstance(torch := self.backward, TorchBackward):
+            strided = self._replace(backward=torch.with_strided_cotangents())
+            if (other := strided._judge(name, problem, oracle, seed, 1)).verdict is Verdict.FAIL:
+                return other.with_note("only a strided cotangent fails: call .contiguous() on it")
+            if torch.overwrote_cotangent:
+                note = "the backward writes into its cotangent, which other branches may share"
+                report = report.with_note(Caveat(note))
         if "custom_vjp" not in oracle.rules:
             return report
         return report.with_note(

@@ -532,3 +532,25 @@ def test_a_scalar_loss_without_its_cotangent_is_judged_for_one(factor, note):
     report = check_gradient(lambda x: (x * x).sum(), (x,), backward=lambda dy, x: factor * x)
     assert not report.ok
     assert note in str(report)
+
+
+@pytest.mark.parametrize(
+    ("backward", "ok", "note"),
+    [
+        (lambda dy: 2 * dy.as_strided(dy.shape, (dy.shape[1], 1)), False, "strided cotangent"),
+        (lambda dy: 2 * dy.view(-1).view(dy.shape), False, "strided cotangent"),
+        (lambda dy: dy.mul_(2), True, "writes into its cotangent"),
+    ],
+)
+def test_a_pytorch_backward_that_mishandles_its_cotangent(torch, backward, ok, note):
+    methods = {"forward": lambda _, x: 2 * x, "backward": lambda _, dy: backward(dy)}
+    double = type("Double", (torch.autograd.Function,), jax.tree.map(staticmethod, methods))
+    report = check_gradient(lambda x: 2 * x, (X,), backward=torch_backward(double))
+    assert (report.ok, note in str(report)) == (ok, True)
+
+
+def test_a_small_error_beside_a_long_half_precision_axis_gets_a_warning(rng):
+    x = normal(rng, 2, 4096).astype(jnp.bfloat16)
+    assert_gradient(lambda x: 3 * x, (x,), backward=lambda dy, x: 3 * dy)
+    with pytest.warns(UserWarning, match="hide a whole missing term"):
+        assert_gradient(lambda x: 3 * x, (x,), backward=lambda dy, x: 3.1 * np.float32(dy))
