@@ -50,16 +50,19 @@ class Samples(NamedTuple):
 def read(
     paths: Sequence[Path], specs: Sequence["TensorSpec"], split: str, scale: float | None, pad: int
 ) -> Samples:
-    from msjax.train.files import prepare_images, read_arrays
+    from msjax.train.files import are_scaled, prepare_images, read_arrays
 
     stored = read_arrays(paths, specs, split)
     if not stored or not specs:
         raise ArgumentError("there is no array to read, or no input to feed")
     arrays = [each.array for each in stored]
-    for position, (array, spec) in enumerate(zip(arrays, specs, strict=False)):
-        if position == 0 or _are_byte_images(array, spec):
-            with located(stored[position].source):
-                arrays[position] = prepare_images(array, spec, scale, pad)
+    others = range(1, min(len(arrays), len(specs)))
+    scales = {i: scale for i in others if _are_byte_images(arrays[i], specs[i])}
+    # Beside targets in bytes, the inputs may need no scale.
+    scales[0] = None if scales and are_scaled(arrays[0], specs[0]) else scale
+    for position, factor in sorted(scales.items()):
+        with located(stored[position].source):
+            arrays[position] = prepare_images(arrays[position], specs[position], factor, pad)
     return Samples(tuple(arrays), stored)
 
 

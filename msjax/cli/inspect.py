@@ -11,7 +11,11 @@ from msjax.cli.output import AsJson, say, show_json, show_table
 
 
 def inspect(
-    model: Annotated[Path, typer.Argument(help="A .ms file.")], as_json: AsJson = False
+    model: Annotated[Path, typer.Argument(help="A .ms file.")],
+    forward: Annotated[
+        bool, typer.Option("--forward", help="Only the network, with its predictions as outputs.")
+    ] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show a file's inputs, outputs, variables and nodes, and anything unsupported."""
     from msjax.schema import read
@@ -22,6 +26,8 @@ def inspect(
     found = summarise(
         read(model), registry or files(__package__).joinpath("supported.txt").read_text().split()
     )
+    if forward:
+        found |= _network(model, found)
     if as_json:
         show_json(found)
         return
@@ -31,6 +37,8 @@ def inspect(
     say(f"optimizer: {optimizers or 'none'}{rate}")
     if found["losses"]:
         say(f"loss: {', '.join(found['losses'])}")
+    if found["kind"] == "training" and not forward:
+        say("predictions: see --forward")
     if found["progress"]["step"]:
         say(
             "trained so far: {step:,} steps, {epoch:,} epochs, seed {seed}".format(
@@ -49,6 +57,27 @@ def inspect(
     )
     if found["unsupported"]:
         say(f"\nunsupported: {', '.join(found['unsupported'])}", "red")
+
+
+def _network(path: Path, found: dict[str, Any]) -> dict[str, Any]:
+    """The part of a summary between the data and the predictions. Finding it loads JAX."""
+    from msjax.graph.roles import network_variables
+    from msjax.graph.steps import needed_for
+    from msjax.train import load
+
+    model = load(path)
+    graph, roles = model.program.graph, model.program.roles
+    nodes = {step.node for step in needed_for(graph.steps, roles.predictions)}
+    names = {graph.spec(t).name for t in roles.data}.union(*network_variables(graph, roles))
+    return {
+        "inputs": [each for each in found["inputs"] if each["name"] in names],
+        "variables": [each for each in found["variables"] if each["name"] in names],
+        "nodes": [node for index, node in enumerate(found["nodes"]) if index in nodes],
+        "outputs": [
+            {"name": spec.name, "dtype": str(spec.dtype), "shape": list(spec.shape or ())}
+            for spec in model.predictions
+        ],
+    }
 
 
 def _node_row(numbered: tuple[int, dict[str, Any]]) -> tuple[Any, ...]:

@@ -23,6 +23,7 @@ _TEST, _VALIDATION = ("t10k", "test"), ("val", "valid", "validation", "dev")
 _SPLITS = {"train": ("train",), "test": _TEST + _VALIDATION, "val": _VALIDATION + _TEST}
 _PARTS = ("train", *_TEST, *_VALIDATION)
 _SAMPLES_SEEN = 256  # so that a memory-mapped file stays unread
+_MAX_SCALED_PIXEL = 16
 _IMAGE_NAMES = ("image", "images", "img", "imgs")
 _MASK_NAMES = ("mask", "masks")
 _TARGET_NAMES = ("y", "label", "labels", "target", "targets")
@@ -87,11 +88,17 @@ def _require_fitting_scale(images: np.ndarray, spec: TensorSpec, scale: float | 
             )
         if scale > 1:
             raise DataError(f"--scale multiplies, and these reach 255; did you mean 1/{scale:g}?")
-    elif is_image and scale and scale < 0.01 and images.max(initial=0) <= 1:
+    elif scale and scale < 0.01 and are_scaled(images, spec):
         raise DataError(
-            "these images are scaled already, with no value above 1, and --scale would shrink "
-            "them again; it applies to all the data"
+            f"these images are scaled already, with no value above {images.max(initial=0):.3g}, "
+            "and --scale would shrink them again; it applies to all the data"
         )
+
+
+def are_scaled(images: np.ndarray, spec: TensorSpec) -> bool:
+    """Whether these are images in 0..1 or standardised ones."""
+    is_image = len(spec.shape or ()) == 4 and images.dtype.kind in "fiu"
+    return is_image and bool(images.max(initial=0) <= _MAX_SCALED_PIXEL)
 
 
 def _files(path: Path, split: str) -> list[Path]:

@@ -127,6 +127,15 @@ def test_inspect_needs_no_jax():
     assert {"name": "0.weight", "dtype": "float32", "shape": [4, 5, 5, 1]} in found["variables"]
 
 
+def test_inspect_shows_the_network_alone():
+    found = json.loads(command("inspect", model_path("unet_resize"), "--forward", "--json").stdout)
+    assert [each["shape"] for each in found["outputs"]] == [[2, 2, 14, 10]]
+    assert len(found["inputs"]) == 1
+    kinds = {node["primitive"] for node in found["nodes"]}
+    assert {"Resize", "Conv2DFusion"} <= kinds
+    assert not any("Grad" in kind or "Backprop" in kind for kind in kinds)
+
+
 def test_text_from_a_file_stays_text(folder):
     graph = Builder()
     (folder / "odd.ms").write_bytes(
@@ -252,6 +261,15 @@ def test_targets_that_are_images_are_prepared_too(folder, channels, is_image):
     specs = [TensorSpec((8, 28, 20, count), "float32") for count in (1, channels)]
     x, targets = data.read(["x.npy"] * 2, specs, "train", 1 / 255, 2).arrays
     assert_close(targets, x if is_image else IMAGES, 0)
+
+
+@pytest.mark.parametrize(("spread", "factor"), [(1 / 100, 1), (1.01, 1 / 255)])
+def test_beside_targets_in_bytes_only_unscaled_inputs_are_scaled(folder, spread, factor):
+    np.save("x.npy", x := np.float32(spread) * IMAGES - 0.5)
+    np.save("y.npy", IMAGES)
+    specs = [TensorSpec((8, 24, 16, 1), "float32")] * 2
+    got = data.read(["x.npy", "y.npy"], specs, "train", 1 / 255, 0).arrays
+    assert_close(got, (factor * x[..., None], IMAGES[..., None] / 255))
 
 
 @pytest.mark.parametrize(
