@@ -183,6 +183,8 @@ class LSTM(nnx.Module):
         outside `[0, T]` is an error where its value is known, and is clipped under `jit`.
         `deterministic` overrides the layer's mode for this call.
         """
+        if isinstance(x, tuple):
+            raise ArgumentError("the layer is no cell: it takes the whole sequence, then (h, c)")
         require_features(x, "in_features", self.in_features)
         x = x if self.time_major else jnp.moveaxis(x, -2, 0)
         batch = x.shape[1:-1]

@@ -119,7 +119,7 @@ class Checkpoint:
             warnings.warn(
                 f"kept the earlier weights in {self._file}: "
                 f"no epoch beat their {self.monitor} of {score:.4g}",
-                stacklevel=5,
+                stacklevel=6,
             )
 
     def _path_for(self, epoch: int, logs: Logs) -> str:

@@ -93,7 +93,7 @@ class FineTuning:
             warnings.warn(
                 "no weight changed: the loss has no gradient, or the optimizer's schedule has "
                 "ended and it needs a new one",
-                stacklevel=3,
+                stacklevel=4,
             )
 
     def _mean_loss(self, predictions: Any, targets: Array) -> Array:
@@ -117,7 +117,7 @@ class FineTuning:
             warnings.warn(
                 f"the loss takes class indices only because there are {samples} samples and as "
                 "many classes: pass one-hot rows, or a loss for integer labels",
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def trainer(

@@ -47,8 +47,6 @@ def fit(
     callbacks: Sequence[Callback],
     progress: bool | None,
 ) -> History:
-    if np.ndim(epochs):
-        raise ArgumentError("epochs must be a whole number; pass arrays as one tuple, (x, labels)")
     if not isinstance(epochs, int | np.integer) or epochs < 0:
         raise ArgumentError(f"epochs must be a whole number, got {epochs!r}")
     if epochs > 1 and (isinstance(data, Iterator) or isinstance(validation, Iterator)):
@@ -86,7 +84,7 @@ def fit(
         model.epoch += 1
         is_huge = not history and logs["loss"] > _HUGE_LOSS
         if is_huge and (cause := data_faults.unscaled(batcher, data)):
-            warnings.warn(f"the loss is {logs['loss']:.3g}, and {cause}", stacklevel=4)
+            warnings.warn(f"the loss is {logs['loss']:.3g}, and {cause}", stacklevel=5)
         logs |= validate()
         if shown:
             console.print(

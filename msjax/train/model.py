@@ -24,6 +24,7 @@ from msjax.schema.progress import Progress
 from msjax.train import evaluation, fitting
 from msjax.train.callbacks import Callback
 from msjax.train.feed import Feed
+from msjax.train.habits import explaining_habits
 from msjax.train.inputs import arrange
 from msjax.train.own_nodes import OwnNodes
 from msjax.train.placement import Placement
@@ -246,6 +247,7 @@ class Model:
             return self._own_nodes.evaluate(variables, data)
         return evaluation.classify(partial(self._predict, variables), feed, data)
 
+    @explaining_habits
     def fit(
         self,
         data: Any,
@@ -287,6 +289,7 @@ class Model:
                 self, trainer, data, epochs, validation, shuffle, callbacks, progress
             )
 
+    @explaining_habits
     def fine_tune(
         self,
         data: Any,

@@ -38,5 +38,5 @@ def require_running(schedule: Schedule, step: int) -> None:
         warnings.warn(
             "the model's earlier steps count, so this schedule is near its end already; "
             "to start it anew, set `model.step = 0`",
-            stacklevel=3,
+            stacklevel=4,
         )

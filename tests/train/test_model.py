@@ -235,8 +235,14 @@ def test_a_huge_loss_on_unscaled_pixels_gets_a_warning(rng):
     model.variables["0.weight"] = 30 * model.variables["0.weight"]
     model.learning_rate = 0
     model.fit((pixels / 255, labels))
-    with pytest.warns(UserWarning, match="pixels from 0 to 255"):
+    with pytest.warns(UserWarning, match="pixels from 0 to 255") as caught:
         model.fit((pixels, labels))
+    assert caught[0].filename == __file__
+
+
+def test_arrays_given_one_by_one_get_advice():
+    with pytest.raises(MsjaxError, match="one tuple"):
+        load().fit(*samples(10), epochs=2)
 
 
 def test_a_misnamed_setting_is_refused():
@@ -438,7 +444,9 @@ def test_callbacks_do_not_carry_one_model_into_another(tmp_path):
         ({"schedule": 0.1}, "must be a function"),
         ({"schedule": lambda step: 0.1 if step < 5 else 0.01}, "jnp.where"),
         ({"schedule": lambda step: np.exp(-step)}, "jax.numpy"),
-        ({"epochs": np.zeros(20)}, "one tuple"),
+        ({"epochs": 0.5}, "whole number"),
+        ({"batch_size": 20}, "virtual_batch="),
+        ({"validation_data": ()}, "use validation="),
     ],
 )
 def test_a_mistake_stops_fit_before_its_first_step(options, message):
