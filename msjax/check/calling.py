@@ -58,6 +58,8 @@ def not_in_jax(subject: Subject) -> str:
         return REFERENCE_IS_JAX
     if subject.candidate:
         return "a candidate must be JAX; give other code as backward=, or by torch_backward"
+    if isinstance(subject.backward, TorchBackward):
+        return "`under` is for JAX code, and cannot transform PyTorch's"
     return "a backward gets JAX arrays if the arguments are, and with `under` must be JAX code"
 
 

@@ -117,6 +117,8 @@ class Neighbourhood:
             move = (self._steps[i] * directions[i])[counted]
             excess += ((gradients[i] - ahead[i])[counted] * move).sum()
             rounding += ((self._bounds[i][counted] * move) ** 2).sum()
-            crossed = (abs(ahead[i] - behind[i]) > self._bounds[i])[counted]
-            broken += (2 * (self._high[i] - self._low[i])[counted] * move)[crossed].sum()
+            # In float64, mere curvature exceeds the bound too, but is far less than a jump.
+            change = abs(ahead[i] - behind[i])
+            jump = np.minimum(self._high[i] - self._low[i], 2**10 * change)
+            broken += (2 * jump[counted] * move)[(change > self._bounds[i])[counted]].sum()
         return bool(abs(excess) <= np.sqrt(rounding) + broken)

@@ -1,7 +1,7 @@
 """PyTorch's autograd as a backward to check."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import jax
@@ -13,19 +13,36 @@ from msjax.check.problem import MalformedGradients, is_float
 class TorchBackward:
     """A backward that can also give its forward's output, for comparing with the reference's."""
 
-    def __init__(self, function: Callable[..., Any], device: Any, strided: bool = False) -> None:
-        self._function, self._device, self._strided = function, device, strided
-        self.overwrote_cotangent = False
+    def __init__(self, function: Callable[..., Any], device: Any) -> None:
+        self._function, self._device = function, device
         self._torch = importlib.import_module("torch")
-
-    def with_strided_cotangents(self) -> "TorchBackward":
-        return TorchBackward(self._function, self._device, strided=True)
+        self.overwrote_cotangent = False
 
     def output(self, *args: Any) -> Any:
         return self._run(self._tensors(args))
 
     def __call__(self, cotangent: Any, *args: Any) -> Any:
-        args = self._tensors(args)
+        return self._pull(cotangent, self._tensors(args), self._torch.clone)
+
+    def variants(self, args: Sequence[Any]) -> Iterator[tuple[Callable[..., Any], str]]:
+        """Other ways in which autograd calls a backward, each with what a failure means."""
+        yield self._strided, "only a strided cotangent fails: call .contiguous() on it"
+        if len(args) > 1:
+            yield self._each_alone, "it fails with the other inputs frozen: see needs_input_grad"
+
+    def _strided(self, cotangent: Any, *args: Any) -> Any:
+        try:
+            return self._pull(cotangent, self._tensors(args), self._spaced)
+        except RuntimeError as error:
+            raise MalformedGradients(f"the backward raised: {error}") from error
+
+    def _each_alone(self, cotangent: Any, *args: Any) -> Any:
+        return [
+            self._pull(cotangent, self._tensors(args, np.s_[i : i + 1]), self._torch.clone)[i]
+            for i in range(len(args))
+        ]
+
+    def _pull(self, cotangent: Any, args: Any, lay_out: Callable[[Any], Any]) -> Any:
         weights = [self._tensor(leaf) for leaf in jax.tree.leaves(cotangent) if is_float(leaf)]
         outputs = self._floats(self._run(args))
         got, want = ([tuple(each.shape) for each in side] for side in (outputs, weights))
@@ -34,15 +51,9 @@ class TorchBackward:
                 f"PyTorch's floating-point outputs have the shapes {got}, the reference's {want}"
             )
         pairs = [(y, w) for y, w in zip(outputs, weights, strict=True) if y.requires_grad]
-        given = [self._spaced(w) if self._strided else w.clone() for _, w in pairs]
-        try:
-            self._torch.autograd.backward([y for y, _ in pairs], given)
-        except RuntimeError as error:
-            if self._strided:
-                raise MalformedGradients(f"the backward raised: {error}") from error
-            raise
-        kept = map(self._torch.equal, given, (w for _, w in pairs))
-        self.overwrote_cotangent |= not all(kept)
+        given = [lay_out(w) for _, w in pairs]
+        self._torch.autograd.backward([y for y, _ in pairs], given)
+        self.overwrote_cotangent |= not all(map(self._torch.equal, given, (w for _, w in pairs)))
         return jax.tree.map(lambda leaf: getattr(leaf, "grad", None), args)
 
     def _spaced(self, tensor: Any) -> Any:
@@ -58,9 +69,9 @@ class TorchBackward:
         # JAX takes PyTorch's named results, such as that of `topk`, for leaves.
         return jax.tree.map(lambda y: tuple(y) if isinstance(y, tuple) else y, outputs)
 
-    def _tensors(self, args: Any) -> Any:
+    def _tensors(self, args: Any, trained: slice = np.s_[:]) -> Any:
         args = jax.tree.map(self._tensor, args)
-        for leaf in self._floats(args):
+        for leaf in self._floats(args[trained]):
             leaf.requires_grad_()
         return args
 

@@ -59,18 +59,26 @@ class Subject(NamedTuple):
     def _against_reference(self, name: str, problem: Problem, seed: int, count: int) -> Report:
         oracle = Oracle(problem, self.reference)
         report = self._judge(name, problem, oracle, seed, count)
-        if report.ok and isinstance(torch := self.backward, TorchBackward):
-            strided = self._replace(backward=torch.with_strided_cotangents())
-            if (other := strided._judge(name, problem, oracle, seed, 1)).verdict is Verdict.FAIL:
-                return other.with_note("only a strided cotangent fails: call .contiguous() on it")
-            if torch.overwrote_cotangent:
-                note = "the backward writes into its cotangent, which other branches may share"
-                report = report.with_note(Caveat(note))
+        if report.ok and isinstance(self.backward, TorchBackward):
+            report = self._as_autograd_may_call(self.backward, report, problem, oracle)
         if "custom_vjp" not in oracle.rules:
             return report
         return report.with_note(
             "a custom_vjp in the reference was taken as true; to check that, give no other gradient"
         )
+
+    def _as_autograd_may_call(
+        self, torch: TorchBackward, passed: Report, problem: Problem, oracle: Oracle
+    ) -> Report:
+        cotangents = [next(random_cotangents(oracle.outputs, 1, passed.seed))]
+        outputs = cache(partial(self._own_outputs, problem))
+        for backward, note in torch.variants(self.args):
+            gradients = partial(self._replace(backward=backward).gradients, problem)
+            other = judge(passed.name, problem, oracle, gradients, cotangents, passed.seed, outputs)
+            if other.verdict is Verdict.FAIL:
+                return other.with_note(note)
+        note = Caveat("the backward writes into its cotangent, which other branches may share")
+        return passed.with_note(note) if torch.overwrote_cotangent else passed
 
     def _against_itself(self, name: str, problem: Problem, seed: int, count: int) -> Report:
         oracle = None if self.by_differences else self._oracle_without_rules(problem)

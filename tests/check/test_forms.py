@@ -554,3 +554,28 @@ def test_a_small_error_beside_a_long_half_precision_axis_gets_a_warning(rng):
     assert_gradient(lambda x: 3 * x, (x,), backward=lambda dy, x: 3 * dy)
     with pytest.warns(UserWarning, match="hide a whole missing term"):
         assert_gradient(lambda x: 3 * x, (x,), backward=lambda dy, x: 3.1 * np.float32(dy))
+
+
+@pytest.mark.parametrize("flag", [0, 1])
+def test_a_pytorch_backward_runs_for_each_argument_alone(torch, flag):
+    class Add(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, b):
+            return a + b
+
+        @staticmethod
+        def backward(ctx, dy):
+            return dy, dy if ctx.needs_input_grad[flag] else None
+
+    report = check_gradient(lambda a, b: a + b, (X, X), backward=torch_backward(Add))
+    assert (report.ok, "needs_input_grad" in str(report)) == (flag == 1, flag == 0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("shares", "ok"), [([1, 1, 1, 0], False), ([0, 1, 0, 0], True)])
+def test_a_tie_before_a_curved_function_is_counted_once(dtype, shares, ok):
+    def backward(dy, x):
+        return dy * np.exp(x) * np.array(shares, dtype)
+
+    x = np.array([3, 3, 3, 0.5], dtype)
+    assert check_gradient(lambda x: jnp.exp(x.max()), (x,), backward=backward).ok == ok
