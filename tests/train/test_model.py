@@ -238,6 +238,8 @@ def test_a_huge_loss_on_unscaled_pixels_gets_a_warning(rng):
     with pytest.warns(UserWarning, match="pixels from 0 to 255") as caught:
         model.fit((pixels, labels))
     assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="validation data alone"):
+        model.fit((pixels / 255, labels), 0, validation=(pixels, labels))
 
 
 def test_arrays_given_one_by_one_get_advice():
