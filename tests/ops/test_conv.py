@@ -105,6 +105,17 @@ def test_the_paths_for_large_inputs(monkeypatch, rng, algorithm, groups, stride)
     assert_close(value_and_gradients(ours, arguments, dy), want, 1e-4)
 
 
+@pytest.mark.parametrize(("groups", "stride", "top"), [(1, 1, 0), (2, 2, 0), (1, 2, 1)])
+def test_wide_rows_run_in_one_dimension_unless_padding_is_above(rng, groups, stride, top):
+    arguments = normal(rng, 2, 1, 15, 18 * groups), normal(rng, 1, 3, 18, 10 * groups)
+    options = {"padding": ((top, 0), (3, 1)), "groups": groups, "stride": stride, "dilation": 2}
+    dy = normal(rng, *ops.conv2d.reference(*arguments, **options).shape)
+    want = value_and_gradients(partial(ops.conv2d.reference, **options), arguments, dy)
+    step = jax.jit(partial(value_and_gradients, partial(ops.conv2d, **options)))
+    assert_close(step(arguments, dy), want, 1e-4)
+    assert ("[b, 0, f]x[0, i, o]" in step.lower(arguments, dy).as_text()) == (top == 0)
+
+
 @pytest.mark.parametrize("groups", [1, 2])
 def test_a_filter_gradient_whose_patches_would_not_fit(rng, groups):
     x, dy = normal(rng, 1, 21, 23, 24), normal(rng, 1, 7, 23, 2)

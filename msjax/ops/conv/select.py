@@ -9,6 +9,7 @@ from jax import lax
 from msjax.ops.conv import adjoint, depthwise, pixels, products, xla
 from msjax.ops.conv.problem import Problem
 from msjax.ops.conv.winograd import Winograd
+from msjax.ops.conv.xla import NARROW
 
 Pass = Literal["forward", "grad_input", "grad_filter"]
 
@@ -28,9 +29,7 @@ NEEDS = {
     "winograd4": "a 3x3 filter, with a stride and a dilation of 1",
 }
 
-# XLA hands convolutions of more channels than this to YNNPACK, which before jax 0.11 runs them
-# on one thread.
-_NARROW = 16
+# YNNPACK runs on one thread before jax 0.11.
 _WIDE_IS_SERIAL = jax.__version_info__ < (0, 11)
 
 _MAX_UNROLLED_TAPS = 169
@@ -58,6 +57,8 @@ def fastest_on_cpu(which: Pass, problem: Problem) -> str:
         return "depthwise"
     if taps == 1:
         return "products"
+    if xla.is_wide_row(problem) and (which != "grad_input" or problem.window.stride[1] == 1):
+        return "xla"
     if winograd := _paying_winograd(which, problem):
         return winograd
     if inputs == 1 and problem.outputs <= 8 and which == "forward":
@@ -76,7 +77,7 @@ def _merging_pays(which: Pass, problem: Problem) -> bool:
     if problem.multiply_adds < _MIN_REARRANGED_WORK:
         return False
     if which == "forward":
-        return inputs <= 4 and outputs <= _NARROW
+        return inputs <= 4 and outputs <= NARROW
     return inputs < 12 if which == "grad_input" else inputs == 1 and outputs <= 8
 
 
@@ -86,7 +87,7 @@ def _adjoint_pays(which: Pass, problem: Problem) -> bool:
     if problem.multiply_adds < _MIN_REARRANGED_WORK:
         return False
     if which == "forward":
-        return problem.outputs <= _NARROW and problem.window.tap_count <= 9
+        return problem.outputs <= NARROW and problem.window.tap_count <= 9
     return which == "grad_filter" or problem.inputs < 32
 
 
@@ -98,16 +99,16 @@ def _products_pay(which: Pass, problem: Problem) -> bool:
     """
     window, inputs, outputs = problem.window, problem.inputs, problem.outputs
     strided, is_shared = window.stride != (1, 1), outputs >= min(inputs, 64)
-    is_serial = _WIDE_IS_SERIAL and max(inputs, outputs) > _NARROW
+    is_serial = _WIDE_IS_SERIAL and max(inputs, outputs) > NARROW
     has_few_pixels = math.prod(problem.y_shape[:3]) <= 256 or any(a.size < a.extent for a in window)
-    if is_shared and (inputs >= 256 or (inputs > _NARROW and has_few_pixels)):
+    if is_shared and (inputs >= 256 or (inputs > NARROW and has_few_pixels)):
         return True
     if which == "grad_input":
         return strided or (inputs < 8 and problem.multiply_adds >= _MIN_REARRANGED_WORK)
     if which == "grad_filter":
         is_serial = is_serial or (_WIDE_IS_SERIAL and inputs > 8)  # the samples are the channels
         return is_serial or (strided and (inputs >= 32 or inputs <= 4 or problem.batch < 8))
-    is_wide = inputs >= (_NARROW if is_serial else 96)
+    is_wide = inputs >= (NARROW if is_serial else 96)
     return (strided and is_wide and is_shared) or (inputs <= 4 and outputs < 32)
 
 
@@ -128,7 +129,7 @@ def _paying_winograd(which: Pass, problem: Problem) -> str | None:
         per_point = tiles * pairs + _TRANSFORM_COST * (tiles * channels + pairs)
         return _START_COST + problem.groups * variant.side(window) ** 2 * per_point
 
-    is_wide = max(problem.inputs, problem.outputs) > _NARROW
+    is_wide = max(problem.inputs, problem.outputs) > NARROW
     is_slow = is_wide and (_WIDE_IS_SERIAL or which == "grad_filter")
     direct = problem.multiply_adds * (_SLOW_DIRECT_COST if is_slow else _DIRECT_COST)
     best = min(WINOGRAD, key=cost)
