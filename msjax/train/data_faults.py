@@ -30,6 +30,13 @@ def unscaled(batcher: Batcher, data: Any) -> str | None:
     return None
 
 
+def only_unscaled(batcher: Batcher, data: Any, beside: Any) -> str | None:
+    """As `unscaled`, if the other data are known to be scaled."""
+    return (
+        None if batcher.is_stream(beside) or unscaled(batcher, beside) else unscaled(batcher, data)
+    )
+
+
 def cause_of_divergence(batcher: Batcher, data: Any) -> str:
     if batcher.is_stream(data):
         return "look for NaN in the data, or lower the learning rate"

@@ -56,12 +56,7 @@ def fit(
     with located("validation"):
         if validation is not None and not batcher.is_stream(validation):
             _require_usable(trainer, validation)
-    is_scaled = not batcher.is_stream(data) and not data_faults.unscaled(batcher, data)
-    if (
-        is_scaled
-        and validation is not None
-        and (cause := data_faults.unscaled(batcher, validation))
-    ):
+    if validation is not None and (cause := data_faults.only_unscaled(batcher, validation, data)):
         warnings.warn(f"in the validation data alone, {cause}", stacklevel=5)
 
     def validate() -> Logs:
