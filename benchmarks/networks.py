@@ -134,7 +134,7 @@ def copy_weights(network, model):
 def _in_file_layout(layer):
     match layer:
         case nnx.Sequential():
-            return [array for each in layer.layers for array in _in_file_layout(each)]
+            return [*_in_file_layout(each) for each in layer.layers]
         case Residual():
             return _in_file_layout(layer.layers) + _in_file_layout(layer.shortcut)
         case nnx.Conv() | nnx.Linear():

@@ -101,7 +101,7 @@ def api():
     for path in MODULES:
         module = importlib.import_module(path)
         parts.append(f"## `{path}`\n")
-        parts += [part for item in public(module).items() for part in entries(*item)]
+        parts += [*entries(*item) for item in public(module).items()]
     return "\n".join(parts)
 
 

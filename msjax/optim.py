@@ -19,7 +19,7 @@ from msjax.ops.optimizer import require_sgd_options
 
 __all__ = ["adam", "adam_weight_decay", "momentum", "sgd"]
 
-Rate = float | Array | Callable[[Array], Any]
+type Rate = float | Array | Callable[[Array], Any]
 
 
 class State(NamedTuple):

@@ -19,7 +19,7 @@ def run(path, threads):
     model = lite.Model()
     model.build_from_file(str(path), lite.ModelType.MINDIR_LITE, context)
     inputs, arrays = model.get_inputs(), np.load(path.with_suffix(".in.npz"))
-    for tensor, array in zip(inputs, arrays.values()):  # noqa: B905
+    for tensor, array in zip(inputs, arrays.values()):
         tensor.set_data_from_numpy(np.ascontiguousarray(array))
     outputs = [tensor.get_data_to_numpy() for tensor in model.predict(inputs)]
     np.savez(path.with_suffix(".out.npz"), *outputs)

@@ -1,6 +1,5 @@
 """Explains a failure or an error by how the user's functions take their arguments."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +8,7 @@ import jax
 import numpy as np
 
 from msjax.check.diagnosis import IGNORED_COTANGENT
-from msjax.check.problem import parameter_names
+from msjax.check.problem import parameter_names, signature
 from msjax.check.pytorch import TorchBackward
 from msjax.check.report import Report, Verdict
 from msjax.check.subject import Subject
@@ -54,7 +53,7 @@ def not_in_jax(subject: Subject) -> str:
     problem = subject.problem()
     try:
         jax.eval_shape(problem.flat(subject.reference), *problem.arrays)
-    except (TypeError, AttributeError):
+    except TypeError, AttributeError:
         return REFERENCE_IS_JAX
     if subject.candidate:
         return "a candidate must be JAX; give other code as backward=, or by torch_backward"
@@ -93,7 +92,7 @@ def _wrong_order(subject: Subject) -> Iterator[str]:
 
 def _takes(function: Callable[..., Any], count: int) -> bool:
     try:
-        inspect.signature(function).bind(*range(count))
+        signature(function).bind(*range(count))
     except TypeError:
         return False
     except ValueError:  # a built-in may have no signature

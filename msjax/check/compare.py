@@ -64,13 +64,13 @@ def compare(
     if not _any(differs) and not _any(doubtful):
         return Comparison(cotangents, got, want, bounds, nothing, nothing, nothing)
 
-    wrong = near.explore(got, list(map(np.logical_or, differs, doubtful)), rng)
+    wrong = near.explore(got, list(map(np.logical_or, differs, doubtful, strict=True)), rng)
     wrong = [w & (d | ~jump) for w, d, jump in zip(wrong, differs, near.jumps(), strict=True)]
     at_kinks = [d & ~w & jump for d, w, jump in zip(differs, wrong, near.jumps(), strict=True)]
     overcounted = _any(at_kinks) and not _any(wrong) and not near.shares_add_up(got)
     # Where all points nearby agree against autodiff, the function is smooth and they are right.
     smooth = [d & ~jump for d, jump in zip(doubtful, near.jumps(), strict=True)]
-    limits = list(map(np.where, smooth, near.middle(), want))
+    limits = list(map(np.where, smooth, near.middle(), want, strict=True))
     if overcounted:
         wrong = at_kinks
     elif _any(wrong):

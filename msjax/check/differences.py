@@ -14,7 +14,7 @@ from msjax.check.problem import Arrays, Problem
 from msjax.check.report import Finding, Report, Verdict
 from msjax.check.tolerance import Precision, magnitude, typical
 
-Function = Callable[[Arrays], Arrays]
+type Function = Callable[[Arrays], Arrays]
 
 _MAX_ELEMENTS = 400
 

@@ -12,7 +12,7 @@ from msjax.check.problem import Arrays, MalformedGradients, Problem, is_float
 from msjax.check.report import Caveat, Finding, Report, Verdict
 from msjax.check.tolerance import Precision, magnitude, typical
 
-Backward = Callable[[Arrays], Sequence[np.ndarray | None]]
+type Backward = Callable[[Arrays], Sequence[np.ndarray | None]]
 
 _LONG_AXIS = 1024
 _ENOUGH_WRONG = 1000  # to show a failure's pattern without another cotangent

@@ -86,7 +86,7 @@ class Neighbourhood:
         """Visit points until the suspects are all in range or no more are; return those left."""
 
         def remaining() -> Arrays:
-            return list(map(np.logical_and, suspects, self.outside(gradients)))
+            return list(map(np.logical_and, suspects, self.outside(gradients), strict=True))
 
         self.visit([np.ones(a.shape) for a in self._arrays])
         self.visit([np.linspace(0.5, 1, a.size).reshape(a.shape) for a in self._arrays])

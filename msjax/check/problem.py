@@ -1,6 +1,7 @@
 """A function and its arguments, seen as flat lists of floating-point arrays."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from msjax.errors import ArgumentError
 
-Arrays = list[np.ndarray]
+type Arrays = list[np.ndarray]
 
 
 def is_float(value: Any) -> bool:
@@ -66,12 +67,12 @@ class Problem:
             leaves[position] = array
         return jax.tree.unflatten(self._tree, leaves)
 
-    def narrowed(self) -> "Problem":
+    def narrowed(self) -> Problem:
         """The problem as JAX sees it, which is in float32 unless its x64 mode is on."""
         arrays = [a.astype(jax.dtypes.canonicalize_dtype(a.dtype)) for a in self.arrays]
         return self.with_arrays(arrays)
 
-    def with_arrays(self, arrays: Arrays) -> "Problem":
+    def with_arrays(self, arrays: Arrays) -> Problem:
         args = self.arguments([self.native(array) for array in arrays])
         return Problem(self.function, args, self._argument_names)
 
@@ -113,7 +114,7 @@ class Problem:
         if len(gradients) != len(self.args):
             raise MalformedGradients(f"{expected}; got {len(gradients)}")
         pairs = zip(self._argument_names, self.args, gradients, strict=True)
-        leaves = [leaf for each in pairs for leaf in _leaves_like(*each)]
+        leaves = [*_leaves_like(*each) for each in pairs]
         self.unchecked = [
             name
             for (name, value), gradient in zip(self.named_leaves(), leaves, strict=True)
@@ -161,10 +162,15 @@ def _refuse_complex(leaves: list[Any]) -> None:
         raise ArgumentError("complex arrays are not supported; use real and imaginary parts")
 
 
+def signature(function: Callable[..., Any]) -> inspect.Signature:
+    """Annotations stay unevaluated, since they may name what only a type checker imports."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)
+
+
 def parameter_names(function: Callable[..., Any], count: int) -> list[str]:
     try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):  # a built-in may have no signature
+        parameters = signature(function).parameters.values()
+    except TypeError, ValueError:  # a built-in may have no signature
         return [f"args[{i}]" for i in range(count)]
     names = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
     return [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]

@@ -1,11 +1,11 @@
 """PyTorch's autograd as a backward to check."""
 
-import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import jax
 import numpy as np
+lazy import torch
 
 from msjax.check.problem import MalformedGradients, is_float
 
@@ -15,14 +15,13 @@ class TorchBackward:
 
     def __init__(self, function: Callable[..., Any], device: Any) -> None:
         self._function, self._device = function, device
-        self._torch = importlib.import_module("torch")
         self.overwrote_cotangent = False
 
     def output(self, *args: Any) -> Any:
         return self._run(self._tensors(args))
 
     def __call__(self, cotangent: Any, *args: Any) -> Any:
-        return self._pull(cotangent, self._tensors(args), self._torch.clone)
+        return self._pull(cotangent, self._tensors(args), torch.clone)
 
     def variants(self, args: Sequence[Any]) -> Iterator[tuple[Callable[..., Any], str]]:
         """Other ways in which autograd calls a backward, each with what a failure means."""
@@ -38,7 +37,7 @@ class TorchBackward:
 
     def _each_alone(self, cotangent: Any, *args: Any) -> Any:
         return [
-            self._pull(cotangent, self._tensors(args, np.s_[i : i + 1]), self._torch.clone)[i]
+            self._pull(cotangent, self._tensors(args, np.s_[i : i + 1]), torch.clone)[i]
             for i in range(len(args))
         ]
 
@@ -52,19 +51,20 @@ class TorchBackward:
             )
         pairs = [(y, w) for y, w in zip(outputs, weights, strict=True) if y.requires_grad]
         given = [lay_out(w) for _, w in pairs]
-        self._torch.autograd.backward([y for y, _ in pairs], given)
-        self.overwrote_cotangent |= not all(map(self._torch.equal, given, (w for _, w in pairs)))
+        torch.autograd.backward([y for y, _ in pairs], given)
+        kept = map(torch.equal, given, (w for _, w in pairs), strict=True)
+        self.overwrote_cotangent |= not all(kept)
         return jax.tree.map(lambda leaf: getattr(leaf, "grad", None), args)
 
     def _spaced(self, tensor: Any) -> Any:
         """The same values with their axes reversed in memory, and a gap after each."""
         axes = list(reversed(range(tensor.ndim)))
-        return self._torch.stack([tensor.permute(axes)] * 2, -1)[..., 0].permute(axes)
+        return torch.stack([tensor.permute(axes)] * 2, -1)[..., 0].permute(axes)
 
     def _run(self, args: Any) -> Any:
-        with self._torch.enable_grad():
+        with torch.enable_grad():
             # Autograd lets a function write into a copy, but not into a leaf.
-            copies = jax.tree.map(lambda a: a.clone() if self._torch.is_tensor(a) else a, args)
+            copies = jax.tree.map(lambda a: a.clone() if torch.is_tensor(a) else a, args)
             outputs = self._function(*copies)
         # JAX takes PyTorch's named results, such as that of `topk`, for leaves.
         return jax.tree.map(lambda y: tuple(y) if isinstance(y, tuple) else y, outputs)
@@ -81,10 +81,10 @@ class TorchBackward:
         array = np.asarray(value)
         if array.dtype.name == "bfloat16":
             return self._tensor(np.asarray(array, np.float32)).bfloat16()
-        return self._torch.tensor(array.copy("K"), device=self._device)
+        return torch.tensor(array.copy("K"), device=self._device)
 
     def _floats(self, tree: Any) -> list[Any]:
-        tensors = filter(self._torch.is_tensor, jax.tree.leaves(tree))
+        tensors = filter(torch.is_tensor, jax.tree.leaves(tree))
         return [tensor for tensor in tensors if tensor.is_floating_point()]
 
 

@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+lazy from msjax.check.plot import heat_maps
+
 
 class Verdict(StrEnum):
     """What a check concludes, from best to worst. The first two are ok."""
@@ -25,7 +27,7 @@ class Verdict(StrEnum):
         return self in (Verdict.PASS, Verdict.KINK)
 
     @classmethod
-    def worst(cls, *verdicts: "Verdict") -> "Verdict":
+    def worst(cls, *verdicts: Verdict) -> Verdict:
         """The worst of them, or inconclusive if there is none."""
         return max(verdicts, key=list(cls).index, default=cls.INCONCLUSIVE)
 
@@ -116,7 +118,7 @@ class Report:
     def __bool__(self) -> bool:
         return self.ok
 
-    def with_note(self, note: str) -> "Report":
+    def with_note(self, note: str) -> Report:
         """This report with one more note."""
         return dataclasses.replace(self, notes=(*self.notes, note))
 
@@ -136,8 +138,6 @@ class Report:
 
     def plot(self) -> Any:
         """A matplotlib figure with a heat map of the error, for each argument that has one."""
-        from msjax.check.plot import heat_maps
-
         return heat_maps(self)
 
     def _repr_html_(self) -> str:
@@ -149,7 +149,7 @@ class Report:
         head = (
             f"{self.name}: {self.verdict.upper()} (seed {self.seed}, cotangents: {self.cotangents})"
         )
-        body = [*(line for finding in self.findings for line in finding.lines()), *self.notes]
+        body = [*(*finding.lines() for finding in self.findings), *self.notes]
         return "\n  ".join([head, *body])
 
 

@@ -12,7 +12,7 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 
 from msjax.check.jitter import Jitter
 from msjax.check.problem import Problem
@@ -47,10 +47,10 @@ def without_rules(function: Callable[..., Any], problem: Problem) -> Callable[..
     return plain
 
 
-def rules_in(traced: Any) -> set[str]:
+def rules_in(jaxpr: Jaxpr) -> set[str]:
     """Which of "custom_jvp" and "custom_vjp" a jaxpr has, at any depth, beside JAX's own."""
     found = set()
-    for equation in (traced.jaxpr if isinstance(traced, ClosedJaxpr) else traced).eqns:
+    for equation in jaxpr.eqns:
         name = equation.primitive.name
         if name == "custom_vjp_call" or (name == "custom_jvp_call" and not _is_jaxs(equation)):
             found.add(name.removesuffix("_call"))
@@ -61,18 +61,16 @@ def rules_in(traced: Any) -> set[str]:
 def _is_jaxs(equation: Any) -> bool:
     """Whether JAX itself defines both the function and its rule, as for `jax.nn.relu`."""
     parts = equation.params["call_jaxpr"], equation.params["jvp_jaxpr_fun"]
-    places = (getattr(part, "jaxpr", part).debug_info.func_src_info for part in parts)
+    places = (part.debug_info.func_src_info for part in parts)
     return all(f" at {jax.__path__[0]}{os.sep}" in place for place in places)
 
 
 def evaluate(
-    traced: Any, arguments: Sequence[Any], *, wide: bool, jitter: Jitter | None = None
+    jaxpr: Jaxpr, arguments: Sequence[Any], *, wide: bool, jitter: Jitter | None = None
 ) -> list[Any]:
     """Run a jaxpr on flat arguments. With `wide`, every float is a float64."""
-    jaxpr: Any = traced.jaxpr if isinstance(traced, ClosedJaxpr) else traced
-    constants = traced.consts if isinstance(traced, ClosedJaxpr) else ()
     promote = _promote if wide else lambda value: value
-    values = dict(zip(jaxpr.constvars, map(promote, constants), strict=True))
+    values = dict(zip(jaxpr.constvars, map(promote, jaxpr.consts), strict=True))
     values.update(zip(jaxpr.invars, map(promote, arguments), strict=True))
 
     def read(atom: Any) -> Any:
@@ -92,7 +90,8 @@ def evaluate(
             results = _scan(equation, operands, body)
         else:
             if primitive.name in _OPAQUE:
-                operands = [*map(jnp.astype, operands, (v.aval.dtype for v in equation.invars))]
+                pairs = zip(operands, equation.invars, strict=True)
+                operands = [jnp.astype(x, cast(Any, v.aval).dtype) for x, v in pairs]
             else:
                 params = {name: _rewritten(name, value, wide) for name, value in params.items()}
             results = primitive.bind(*operands, **params)
@@ -104,7 +103,7 @@ def evaluate(
 def _scan(equation: Any, operands: list[Any], body: Callable[..., list[Any]]) -> list[Any]:
     """A scan equation with another body. What is not scanned over has the same rank inside."""
     params = equation.params
-    inner = params["jaxpr"].jaxpr if isinstance(params["jaxpr"], ClosedJaxpr) else params["jaxpr"]
+    inner = params["jaxpr"]
     fixed, carried = (
         sum(a.aval.ndim == b.aval.ndim for a, b in zip(outside, inside, strict=True))
         for outside, inside in ((equation.invars, inner.invars), (equation.outvars, inner.outvars))
@@ -134,15 +133,13 @@ def _promote(value: Any) -> Any:
 
 def _rewritten(name: str, value: Any, wide: bool) -> Any:
     """A parameter of a primitive: loops and branches hold jaxprs, casts hold dtypes."""
-    if isinstance(value, ClosedJaxpr | Jaxpr):
-        jaxpr: Any = value.jaxpr if isinstance(value, ClosedJaxpr) else value
+    if isinstance(value, Jaxpr):
         types = [
             jax.ShapeDtypeStruct(t.shape, _wide_dtype(t.dtype) if wide else t.dtype)
-            for t in (variable.aval for variable in jaxpr.invars)
+            for t in cast(Any, value.in_avals)
         ]
-        traced = jax.make_jaxpr(partial(evaluate, value, wide=wide))(types)
-        return traced if isinstance(value, ClosedJaxpr) else traced.jaxpr
-    if isinstance(value, tuple) and any(isinstance(each, ClosedJaxpr | Jaxpr) for each in value):
+        return jax.make_jaxpr(partial(evaluate, value, wide=wide))(types)
+    if isinstance(value, tuple) and any(isinstance(each, Jaxpr) for each in value):
         parts = [_rewritten(name, each, wide) for each in value]
         return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
     if wide and name == "precision":

@@ -162,10 +162,7 @@ def smallest_failure(subject: Subject, check: Callable[[Subject], Report]) -> st
         return any(f.verdict is Verdict.FAIL and f.index is not None for f in report.findings)
 
     stuck, subject = {0, 1}, subject._replace(args=subject.problem().args)
-    while (
-        sizes := {n for a in jax.tree.leaves(subject.args) if is_float(a) for n in np.shape(a)}
-        - stuck
-    ):
+    while sizes := {*np.shape(a) for a in jax.tree.leaves(subject.args) if is_float(a)} - stuck:
         smaller = subject._replace(args=jax.tree.map(partial(cut, max(sizes)), tuple(subject.args)))
         if fails(smaller):
             subject = smaller

@@ -126,7 +126,7 @@ class Subject(NamedTuple):
     def _oracle_without_rules(self, problem: Problem) -> Oracle | None:
         try:
             return Oracle(problem, without_rules(self.reference, problem))
-        except (ValueError, TypeError, NotImplementedError):  # a callback, or a `while`
+        except ValueError, TypeError, NotImplementedError:  # a callback, or a `while`
             return None
 
     def _in_working_dtypes(self) -> Problem:
@@ -163,7 +163,8 @@ class Subject(NamedTuple):
             report = report.with_note(Caveat(note))
         for leaf in problem.unchecked:
             report = report.with_note(f"{leaf} holds no floats, so its gradient is not checked")
-        if not (outputs() and any(map(_differs, outputs(), oracle.value(problem.arrays)))):
+        wanted = oracle.value(problem.arrays) if outputs() else []
+        if not any(map(_differs, outputs(), wanted, strict=False)):
             return report
         note = "the forward results differ from the reference's"
         note += ", although the gradients agree" if report.ok else " too, so look there first"

@@ -30,7 +30,7 @@ class Precision(NamedTuple):
     largest: float
 
     @classmethod
-    def of(cls, dtypes: Sequence[Any]) -> "Precision":
+    def of(cls, dtypes: Sequence[Any]) -> Precision:
         """That of the coarsest of these dtypes."""
         limits = max((jnp.finfo(dtype) for dtype in dtypes), key=lambda info: info.eps)
         # Against a float64 kernel the oracle is no better than the kernel.
@@ -80,7 +80,7 @@ def tolerances(
 
     # Terms that cancel under this cotangent add up under others with the same magnitudes.
     flipped = [oracle.gradient(arrays, _flipped(cotangents, rng)) for _ in range(_SAMPLES)]
-    sizes = list(map(np.maximum, sizes, _root_mean_square(flipped)))
+    sizes = list(map(np.maximum, sizes, _root_mean_square(flipped), strict=True))
     slopes = _root_mean_square(
         [_sensitivity(oracle, arrays, cotangents, rng) for _ in range(_SAMPLES)]
     )
@@ -180,13 +180,13 @@ def _slopes(gradient_after: Callable[[int], Arrays]) -> Arrays:
     if any(jump.any() for jump in jumps):  # a kink lies in one interval, and a slope in both
         triples = zip(changes, far, gradient_after(3), strict=True)
         later = [np.fmin(change, abs(c - b)) for change, b, c in triples]
-        changes = list(map(np.where, jumps, later, changes))
+        changes = list(map(np.where, jumps, later, changes, strict=True))
     return [change / NUDGE for change in changes]
 
 
 def _root_mean_square(samples: list[Arrays]) -> Arrays:
     return [
-        np.sqrt(sum(magnitude(sample) ** 2 for sample in leaf) / len(leaf))
+        np.asarray(np.sqrt(sum(magnitude(sample) ** 2 for sample in leaf) / len(leaf)))
         for leaf in zip(*samples, strict=True)
     ]
 

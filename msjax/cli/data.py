@@ -3,22 +3,20 @@
 from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from msjax.cli.output import printable
 from msjax.errors import ArgumentError, located
-
-if TYPE_CHECKING:
-    from msjax.schema import TensorSpec
-    from msjax.train.files import Stored
+lazy from msjax.schema import TensorSpec
+lazy from msjax.train.files import Stored, are_scaled, prepare_images, read_arrays
 
 
 def _number(text: str) -> float:
     try:
         return float(Fraction(text))
-    except (ValueError, ArithmeticError):
+    except ValueError, ArithmeticError:
         raise typer.BadParameter(f"{text!r} is not a number, such as 0.5 or 1/255") from None
 
 
@@ -36,22 +34,22 @@ Pad = Annotated[
     int, typer.Option(min=0, max=1024, help="Add this many zeros on each side of the images.")
 ]
 
+type _Originals = Sequence[Stored]  # as a field's own annotation, it would load JAX
+
 
 class Samples(NamedTuple):
     """The arrays for the model, and what they were as stored."""
 
     arrays: Sequence[Any]
-    stored: Sequence["Stored"]
+    stored: _Originals
 
     def __str__(self) -> str:
         return printable(", ".join(f"{s.source} {list(s.array.shape)}" for s in self.stored))
 
 
 def read(
-    paths: Sequence[Path], specs: Sequence["TensorSpec"], split: str, scale: float | None, pad: int
+    paths: Sequence[Path], specs: Sequence[TensorSpec], split: str, scale: float | None, pad: int
 ) -> Samples:
-    from msjax.train.files import are_scaled, prepare_images, read_arrays
-
     stored = read_arrays(paths, specs, split)
     if not stored or not specs:
         raise ArgumentError("there is no array to read, or no input to feed")
@@ -66,7 +64,7 @@ def read(
     return Samples(tuple(arrays), stored)
 
 
-def _are_byte_images(array: Any, spec: "TensorSpec") -> bool:
+def _are_byte_images(array: Any, spec: TensorSpec) -> bool:
     """As an autoencoder's targets are, and unlike masks of classes or of 0 and 1."""
     shape = spec.shape or ()
     fits = len(shape) == 4 and array.ndim > 2 and (*array.shape, 1)[3] == shape[3]

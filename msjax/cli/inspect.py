@@ -8,6 +8,11 @@ from typing import Annotated, Any
 import typer
 
 from msjax.cli.output import AsJson, say, show_json, show_table
+lazy from msjax.graph.roles import network_variables
+lazy from msjax.graph.steps import needed_for
+lazy from msjax.schema import read
+lazy from msjax.schema.summary import summarise
+lazy from msjax.train import load
 
 
 def inspect(
@@ -18,9 +23,6 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show a file's inputs, outputs, variables and nodes, and anything unsupported."""
-    from msjax.schema import read
-    from msjax.schema.summary import summarise
-
     # Importing the registry would load JAX, so unless a plugin has, this file lists its names.
     registry = getattr(sys.modules.get("msjax.populate"), "REGISTRY", None)
     found = summarise(
@@ -61,10 +63,6 @@ def inspect(
 
 def _network(path: Path, found: dict[str, Any]) -> dict[str, Any]:
     """The part of a summary between the data and the predictions. Finding it loads JAX."""
-    from msjax.graph.roles import network_variables
-    from msjax.graph.steps import needed_for
-    from msjax.train import load
-
     model = load(path)
     graph, roles = model.program.graph, model.program.roles
     nodes = {step.node for step in needed_for(graph.steps, roles.predictions)}

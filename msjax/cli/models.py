@@ -5,17 +5,19 @@ import os
 import signal
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+lazy import jax
+lazy import numpy as np
 
 from msjax.cli.data import Data, Pad, Samples, Scale, read
 from msjax.cli.output import AsJson, complain, say, show_json
 from msjax.errors import ArgumentError, DivergenceError, located
-
-if TYPE_CHECKING:
-    from msjax.train import Model
-
+lazy from msjax.schema.file import require_writable
+lazy from msjax.train import Model, load
+lazy from msjax.train.callbacks import PATH_FIELD, Checkpoint, EarlyStopping, StepDecay
+lazy from msjax.train.metrics import shown
 
 ModelPath = Annotated[Path, typer.Argument(help="A .ms file.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
@@ -63,8 +65,6 @@ def train(
         if best.resolve() == output.resolve():
             raise ArgumentError("--best needs another file than --output, which has the last epoch")
     loaded = _load(model, seed=seed)
-    from msjax.train.callbacks import PATH_FIELD, Checkpoint, EarlyStopping, StepDecay
-
     if field := PATH_FIELD.search(f"{output} {best}"):
         raise ArgumentError(f"only Python's `Checkpoint` fills in {field[0]}; give one file's name")
     loaded.program.loss_tensor()
@@ -113,8 +113,6 @@ def evaluate(
     with located(str(samples)):
         measures = loaded.evaluate(samples.arrays)
     say(f"evaluated on {samples}", stderr=True)
-    from msjax.train.metrics import shown
-
     show_json(measures) if as_json else say(shown(measures))
     if not math.isfinite(measures.get("loss", 0)):
         complain("the loss is not finite: look for NaN or huge values in the data")
@@ -134,8 +132,6 @@ def run(
         raise ArgumentError(f"{output}: the output must be a .npy or a .npz file")
     _require_writable(output, force, model, *data)
     loaded = _load(model)
-    import numpy as np
-
     if len(loaded.predictions) > 1 and output.suffix == ".npy":
         raise ArgumentError(f"{output}: {len(loaded.predictions)} predictions need a .npz file")
     specs = [loaded.program.graph.spec(tensor) for tensor in loaded.program.roles.data]
@@ -162,8 +158,6 @@ def export(model: ModelPath, output: Output, force: Force = False) -> None:
 
 def _require_writable(output: Path, force: bool, *sources: Path, when: str = "") -> None:
     """Refuse now, and not after the work is done."""
-    from msjax.schema.file import require_writable
-
     require_writable(output)
     if not output.exists():
         return
@@ -173,11 +167,7 @@ def _require_writable(output: Path, force: bool, *sources: Path, when: str = "")
         raise ArgumentError(f"{output} exists; pass --force to replace it{when}")
 
 
-def _load(path: Path, **options: Any) -> "Model":
-    import jax
-
-    from msjax.train import load
-
+def _load(path: Path, **options: Any) -> Model:
     if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "msjax")
         jax.config.update("jax_compilation_cache_dir", str(cache))

@@ -6,9 +6,11 @@ from typing import Annotated
 import typer
 from rich.console import Console
 from rich.progress import Progress
+lazy import jax
 
 from msjax.cli.output import AsJson, Seed, say, show_json, show_table, verdict
 from msjax.errors import ArgumentError
+lazy from msjax.verify import Outcome, select, verify_model, verify_primitives
 
 
 def verify(
@@ -43,10 +45,6 @@ def _is_path(name: str) -> bool:
 
 
 def _primitives(names: list[str], dtype: str, seed: int, rounds: int, as_json: bool) -> bool:
-    import jax
-
-    from msjax.verify import Outcome, select, verify_primitives
-
     chosen, console = select(names), Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Checking gradients", total=len(chosen))
@@ -83,8 +81,6 @@ def _primitives(names: list[str], dtype: str, seed: int, rounds: int, as_json: b
 
 
 def _audit(path: str, seed: int, as_json: bool) -> bool:
-    from msjax.verify import verify_model
-
     with Console(stderr=True).status("Comparing the file's gradients with autodiff"):
         audit = verify_model(path, seed=seed)
     if as_json:

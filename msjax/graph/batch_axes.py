@@ -14,7 +14,7 @@ from jax import Array, lax
 from msjax.errors import DataError
 from msjax.schema import TensorSpec
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 _MAX_INDEX = 2  # any table of embeddings has this many rows
 
 

@@ -41,9 +41,7 @@ def inference_file(program: Program, variables: Mapping[str, Any]) -> MetaGraph:
         tensor: np.asarray(value, graph.spec(tensor).dtype)
         for tensor, value in graph.bind(variables, ()).items()
     }
-    fixed = sorted(
-        {*(t for step in steps for t in step.inputs), *program.roles.predictions} - varying
-    )
+    fixed = sorted({*(*step.inputs for step in steps), *program.roles.predictions} - varying)
     computed = [tensor for tensor in fixed if tensor not in graph.constants]
     values |= zip(computed, jax.jit(lambda: graph.run(values, computed)[0])(), strict=True)
 
@@ -66,7 +64,7 @@ def _with_traced_shapes(
     specs = [graph.spec(tensor) for tensor in data]
     if any(spec.shape is None or -1 in spec.shape for spec in specs):
         return {}
-    made = [tensor for step in steps for tensor in step.outputs]
+    made = [*step.outputs for step in steps]
     inputs = {t: jax.ShapeDtypeStruct(s.shape, s.dtype) for t, s in zip(data, specs, strict=True)}
     traced = jax.eval_shape(lambda inputs: graph.run(values | inputs, made)[0], inputs)
     return {

@@ -36,9 +36,7 @@ class Draft:
 
 def fold(draft: Draft) -> None:
     _drop_identities(draft)
-    readers = collections.Counter(
-        [*draft.outputs, *(t for node in draft.nodes for t in node.inputs)]
-    )
+    readers = collections.Counter([*draft.outputs, *(*node.inputs for node in draft.nodes)])
     kept: list[Any] = []
     makers: dict[int, int] = {}
     for node in draft.nodes:

@@ -15,7 +15,7 @@ def with_frozen_statistics(graph: Graph, frozen: Collection[str]) -> Graph:
     }
     means = downstream(
         graph.steps,
-        (tensor for step in norms.values() for tensor in step.outputs[1:]),
+        (*step.outputs[1:] for step in norms.values()),
         lambda step: step.kind in CARRIERS,
     )
 

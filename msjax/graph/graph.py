@@ -29,7 +29,7 @@ class Graph:
         self.file, self.tensors = file, file.tensors or ()
         self.inputs, self.outputs = file.inputs or (), file.outputs or ()
         steps = link(populate_nodes(file), self.tensors)
-        made = {tensor for step in steps for tensor in step.results}
+        made = {*step.results for step in steps}
         self.constants = {
             index
             for index, tensor in enumerate(self.tensors)
@@ -49,7 +49,7 @@ class Graph:
         self.variables = self._name_variables()
         self.names = {tensor: name for name, tensor in self.variables.items()}
 
-    def with_steps(self, steps: Sequence[Step]) -> "Graph":
+    def with_steps(self, steps: Sequence[Step]) -> Graph:
         """The same tensors under other steps. New tensors and nodes have negative indices."""
         graph = copy.copy(self)
         graph.steps = list(steps)
@@ -87,7 +87,7 @@ class Graph:
         """
         values, updated = dict(values), dict[int, Array]()
         writing = {step.node for step in writers}
-        read = [tensor for step in writers for tensor in step.inputs]
+        read = [*step.inputs for step in writers]
         running = writing.union(s.node for s in needed_for(self.steps, [*wanted, *read], values))
         for step in self.steps:
             if step.node not in running:
@@ -144,9 +144,9 @@ class Graph:
 
     def _name_variables(self) -> dict[str, int]:
         """Variables are what training may change, and the weights; the rest are literals."""
-        used = {tensor for step in self.steps for tensor in step.inputs}
-        state = {tensor for step in self.steps for tensor in step.writes}
-        state.update(t for step in self.steps if step.kind in OPTIMIZERS for t in step.inputs)
+        used = {*step.inputs for step in self.steps}
+        state = {*step.writes for step in self.steps}
+        state |= {*step.inputs for step in self.steps if step.kind in OPTIMIZERS}
         variables: dict[str, int] = {}
         for index in sorted((self.constants & used) - self._static):
             tensor = self.tensors[index]

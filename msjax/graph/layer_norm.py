@@ -14,7 +14,7 @@ _MEAN = Primitive("ReduceFusion", mode="ReduceMean", keep_dims=True)
 
 
 def spell_out(draft: Draft) -> None:
-    read = {*draft.outputs, *(tensor for node in draft.nodes for tensor in node.inputs)}
+    read = {*draft.outputs, *(*node.inputs for node in draft.nodes)}
     nodes: list[Any] = []
     for node in draft.nodes:
         is_plain = node.primitive.name == "LayerNormFusion" and read.isdisjoint(node.outputs[1:])

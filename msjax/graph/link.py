@@ -88,7 +88,7 @@ class _Linker:
         sources = [self._source(tensor) for tensor in step.inputs[1:] + step.inputs[:1]]
         makers = [self._producers[source] for source in sources if source in self._producers]
         makers = [maker for maker in makers if maker.kind == kind]
-        readers = [reader for source in sources for reader in self._readers[source, kind]]
+        readers = [*self._readers[source, kind] for source in sources]
         if step.kind == "ActivationGrad":
             return makers if step.op.kwargs["kind"] == "elu" else readers
         if step.kind == "ResizeGrad" and step.inputs[1] not in self._producers:

@@ -37,7 +37,7 @@ class State(NamedTuple):
         """The random key of the current step."""
         return jax.random.fold_in(jax.random.key(self.random[0]), self.random[1])
 
-    def advanced(self, updates: Variables) -> "State":
+    def advanced(self, updates: Variables) -> State:
         """The state after a step that changed these variables."""
         random = self.random + jnp.array([0, 1], jnp.int32)
         return self._replace(variables={**self.variables, **updates}, random=random)
@@ -193,7 +193,7 @@ class Program:
 
     def is_stalled(self, variables: Variables) -> bool:
         """Whether every optimizer's rate is a variable near 0 that no node changes."""
-        written = {tensor for step in self.roles.writers for tensor in step.writes}
+        written = {*step.writes for step in self.roles.writers}
         rates = self.learning_rates() if self._optimizers else []
         return bool(rates) and all(
             rate in self.graph.names

@@ -51,7 +51,7 @@ def find_roles(graph: Graph) -> Roles:
     """Go by the graph's structure. Names only help, since shared code mixes up their scopes."""
     writers = tuple(step for step in graph.steps if step.writes)
     updates = [step for step in writers if step.kind != "FusedBatchNorm"]
-    placeholders = downstream(graph.steps, (t for step in updates for t in step.outputs))
+    placeholders = downstream(graph.steps, (*step.outputs for step in updates))
     losses = [tensor for tensor in graph.outputs if tensor not in placeholders]
     if not updates or not losses:
         return Roles(graph.inputs, (), graph.outputs, None, (), writers)
@@ -59,13 +59,12 @@ def find_roles(graph: Graph) -> Roles:
     forward = needed_for(graph.steps, losses[:1])
     varying = downstream(forward, graph.inputs)
     # A reduction of weights is a penalty on them, not a layer.
-    written = (tensor for step in updates for tensor in step.writes)
+    written = (*step.writes for step in updates)
     weights = downstream(forward, written, lambda step: step.kind != "ReduceFusion") - varying
     layers = [
-        tensor
+        *varying.intersection(step.outputs)
         for step in forward
         if not weights.isdisjoint(step.inputs)
-        for tensor in varying.intersection(step.outputs)
     ]
     network = upstream(forward, layers)
     late = downstream(forward, [t for t in graph.inputs if t not in network and layers])
@@ -116,7 +115,7 @@ def stored_activations(graph: Graph, loss: int) -> list[int]:
     """What the convolutions read and write, where it has to last until the backward pass."""
     forward = needed_for(graph.steps, [loss])
     nodes = {step.node for step in forward}
-    read_later = {t for step in graph.steps if step.node not in nodes for t in step.inputs}
+    read_later = {*step.inputs for step in graph.steps if step.node not in nodes}
     layers = (step for step in forward if step.kind in ("Conv2DFusion", "Conv2dTransposeFusion"))
     tensors = {tensor for step in layers for tensor in (step.inputs[0], *step.outputs)}
     return sorted((tensors & read_later).difference(graph.inputs, graph.constants))
@@ -126,16 +125,16 @@ def network_variables(graph: Graph, roles: Roles) -> tuple[list[str], list[str]]
     """The names of the weights that the predictions depend on, and of their other variables."""
     steps = needed_for(graph.steps, roles.predictions)
     moving = {"FusedBatchNorm": slice(3, 5), "BatchNorm": slice(1, 3)}
-    statistics = {t for s in steps if s.kind in moving for t in s.inputs[moving[s.kind]]}
+    statistics = {*s.inputs[moving[s.kind]] for s in steps if s.kind in moving}
     # A constant initial state has a row for each place in the batch, and those must stay alike.
     states = (
         s.inputs[4:6] if len(s.inputs) > 4 else s.inputs[1:3] for s in steps if s.kind == "LSTM"
     )
-    written = {tensor for step in roles.writers for tensor in step.writes}
-    starts = upstream(steps, (t for pair in states for t in pair), lambda s: s.kind in _SELECTIONS)
+    written = {*step.writes for step in roles.writers}
+    starts = upstream(steps, (*pair for pair in states), lambda s: s.kind in _SELECTIONS)
     statistics |= starts - written
     # The converter names every parameter, so these are masks, normalisation constants and the like.
-    in_layers = {t for step in steps if step.kind not in _ARITHMETIC for t in step.inputs}
+    in_layers = {*step.inputs for step in steps if step.kind not in _ARITHMETIC}
     statistics |= {t for t in graph.names if graph.tensors[t].is_anonymous} - in_layers - written
     used = [t for t in sorted(upstream(steps, roles.predictions)) if t in graph.names]
     return (

@@ -4,8 +4,7 @@ try:
     from flax.nnx import Dropout
 except ImportError as error:
     raise ImportError(
-        "msjax.nnx needs Flax and a JAX that it works with: install msjax's extra `flax`, "
-        'as in `pip install ".[flax]"`'
+        'msjax.nnx needs Flax: install the extra `flax`, as in `pip install ".[flax]"`'
     ) from error
 
 from msjax.nnx.acceleration import accelerate

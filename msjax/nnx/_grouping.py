@@ -11,7 +11,7 @@ from msjax.errors import DataError
 from msjax.graph.batch_axes import Axis, BatchAxes, joined
 from msjax.schema import TensorSpec
 
-Result = tuple[list[Array], dict[str, Array]]
+type Result = tuple[list[Array], dict[str, Array]]
 
 
 def in_groups(
@@ -53,6 +53,6 @@ def in_groups(
         return lax.dynamic_slice_in_dim(joined(y, axis), 0, samples * axis.rows, axis.position)
 
     keys = None if key is None else jax.random.split(key, groups)
-    outputs, statistics = jax.vmap(forward)(list(map(grouped, data, axes.data)), keys)
+    outputs, statistics = jax.vmap(forward)(list(map(grouped, data, axes.data, strict=True)), keys)
     means = {name: values.mean(0) for name, values in statistics.items() if groups != 0}
-    return list(map(real, outputs, axes.predictions)), means
+    return list(map(real, outputs, axes.predictions, strict=True)), means

@@ -24,7 +24,7 @@ class ConvTranspose(nnx.ConvTranspose):
             np.broadcast_to(planar(given or 1, rank, 1), 2).tolist()
             for given in (self.strides, self.kernel_dilation)
         )
-        pads = list(map(self._padding, w.shape, dilation, strides))
+        pads = list(map(self._padding, w.shape[:2], dilation, strides, strict=True))
 
         def convolve(x: Array) -> Array:
             layout = "NHWC", "HWIO", "NHWC"

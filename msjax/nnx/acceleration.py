@@ -1,7 +1,7 @@
 """Moves an existing NNX model onto msjax's kernels."""
 
 import warnings
-from typing import Any, TypeVar
+from typing import Any
 
 from flax import nnx
 from jax import lax
@@ -10,8 +10,6 @@ from msjax import ops
 from msjax.errors import ArgumentError
 from msjax.nnx._stock_transpose import ConvTranspose
 from msjax.nnx.norm import BatchNorm, LayerNorm
-
-M = TypeVar("M", bound=nnx.Module)
 
 _IN_LINEN = "in Linen, pass conv_general_dilated=msjax.ops.conv_general_dilated to each Conv"
 
@@ -23,7 +21,7 @@ _SUBCLASSES: dict[type, type] = {
 }
 
 
-def accelerate(model: M) -> M:
+def accelerate[M: nnx.Module](model: M) -> M:
     """Put Flax's `Conv`, `ConvTranspose`, `BatchNorm` and `LayerNorm` on msjax's kernels.
 
     It changes the model in place and returns it. The state tree stays as it was. Your own

@@ -32,7 +32,7 @@ def load(
     outputs: str | Sequence[str] = (),
     batch_axis: int | None = None,
     rngs: nnx.Rngs | None = None,
-) -> "Imported":
+) -> Imported:
     """The network in a training or an inference file, in eval mode.
 
     Args:
@@ -132,7 +132,8 @@ class Imported(nnx.Module):
                 f"expected the inputs {[spec.name for spec in specs]}, got {len(inputs)}"
             )
         variables = self._values()
-        data = list(map(partial(self._converted, variables), inputs, self.program.roles.data))
+        pairs = zip(inputs, self.program.roles.data, strict=True)
+        data = [self._converted(variables, x, tensor) for x, tensor in pairs]
         key = (
             None if self.deterministic else jax.random.key(0) if self.rngs is None else self.rngs()
         )

@@ -112,7 +112,7 @@ class LSTM(nnx.Module):
         time_major: bool = False,
         prefix: str = "",
         **options: Any,
-    ) -> "LSTM":
+    ) -> LSTM:
         """From the `state_dict` of a `torch.nn.LSTM`, as arrays or CPU tensors.
 
         The layer takes the batch first, unless `time_major`. A `prefix` such as "rnn." picks the

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,6 @@ import numpy as np
 from jax import Array, export
 
 from msjax.errors import ArgumentError
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 def float_dtype(*arrays: Any) -> np.dtype:
@@ -38,7 +35,7 @@ def widen(*arrays: Any) -> Any:
     return cast(arrays, wide_dtype(*arrays))
 
 
-def widened(function: Callable[P, R]) -> Callable[P, R]:
+def widened[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Run `function` on widened positional arrays, and round its result once."""
 
     @functools.wraps(function)

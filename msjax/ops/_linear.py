@@ -14,7 +14,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-_Function = Callable[[list[Array], list[Array]], list[Array]]
+type _Function = Callable[[list[Array], list[Array]], list[Array]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -5,18 +5,18 @@ import inspect
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Generic
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from msjax.ops._arguments import P, R, has_symbolic_size
+from msjax.ops._arguments import has_symbolic_size
 from msjax.ops._linear import LinearMap, partial_jvp
 from msjax.ops._sharding import call_sharded
 
-_Options = tuple[tuple[str, Any], ...]
+type _Options = tuple[tuple[str, Any], ...]
 _USING_REFERENCES = ContextVar("using_references", default=False)
 
 
@@ -30,7 +30,7 @@ def using_references() -> Iterator[None]:
         _USING_REFERENCES.reset(token)
 
 
-class Kernel(Generic[P, R]):
+class Kernel[**P, R]:
     """A function of arrays and static options, compiled once per shape and setting.
 
     Positional parameters are arrays (or pytrees of them) and keyword-only ones are options,
@@ -95,7 +95,7 @@ class Kernel(Generic[P, R]):
         return self._call(self._function, arrays, options)
 
 
-class Op(Kernel[P, R]):
+class Op[**P, R](Kernel[P, R]):
     """A kernel with a hand-written backward. The decorated function is its `reference`.
 
     That has no custom rule, so it is what autodiff is asked in a check.
@@ -169,12 +169,12 @@ class Op(Kernel[P, R]):
         return wired(*leaves)
 
 
-def kernel(**options: Any) -> Callable[[Callable[P, R]], Kernel[P, R]]:
+def kernel[**P, R](**options: Any) -> Callable[[Callable[P, R]], Kernel[P, R]]:
     """Decorator form of `Kernel`."""
     return lambda function: Kernel(function, **options)
 
 
-def op(**options: Any) -> Callable[[Callable[P, R]], Op[P, R]]:
+def op[**P, R](**options: Any) -> Callable[[Callable[P, R]], Op[P, R]]:
     """Decorator form of `Op`."""
     return lambda reference: Op(reference, **options)
 

@@ -6,11 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from msjax.ops._arguments import P, R, require_same_shape, widened
+from msjax.ops._arguments import require_same_shape, widened
 from msjax.ops._op import Kernel, Op
 
 
-def gradient(function: Callable[P, R]) -> Kernel[P, R]:
+def gradient[**P, R](function: Callable[P, R]) -> Kernel[P, R]:
     """Make a kernel of a pointwise `function(dy, x_or_y)`."""
 
     def check(dy: Array, value: Array, **options: Any) -> None:
@@ -19,7 +19,7 @@ def gradient(function: Callable[P, R]) -> Kernel[P, R]:
     return Kernel(widened(function), check=check)
 
 
-def pointwise(
+def pointwise[**P, R](
     grad: Callable[..., Array], *, from_output: bool = False
 ) -> Callable[[Callable[P, R]], Op[P, R]]:
     """Make an op of a pointwise function, with `grad(dy, x)` or `grad(dy, y)` as its rule."""

@@ -23,7 +23,9 @@ def channel_sums(arrays: Sequence[Array]) -> Array:
         runs = [a[..., start:stop, :].reshape(*leading, -1, run, channels) for a in arrays]
         zeros = [np.zeros((), arrays[0].dtype)] * len(runs)
         axis = len(leading) + 1
-        partial = lax.reduce(runs, zeros, lambda a, b: list(map(lax.add, a, b)), (axis,))
+        partial = lax.reduce(
+            runs, zeros, lambda a, b: list(map(lax.add, a, b, strict=True)), (axis,)
+        )
         return jnp.stack([part.sum(tuple(range(axis))) for part in partial])
 
     result = sums(0, whole, run)

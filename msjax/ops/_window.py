@@ -16,8 +16,8 @@ from jax import Array, lax
 
 from msjax.errors import ArgumentError
 
-Size = int | Sequence[int]
-Padding = str | int | Sequence[int] | Sequence[Sequence[int]]
+type Size = int | Sequence[int]
+type Padding = str | int | Sequence[int] | Sequence[Sequence[int]]
 
 # Above this many elements, a padded copy costs more than compiling the borders separately.
 _MAX_PADDED_COPY = 1 << 20
@@ -64,7 +64,7 @@ class Axis(NamedTuple):
         stop = (self.size + self.before - self.extent) // self.stride + 1
         return range(max(-(-self.before // self.stride), 0), min(stop, self.out))
 
-    def part(self, outputs: range) -> tuple[slice, "Axis"]:
+    def part(self, outputs: range) -> tuple[slice, Axis]:
         """The inputs that some of the outputs read, and the axis over just those."""
         start = outputs.start * self.stride - self.before
         stop = start + (len(outputs) - 1) * self.stride + self.extent
@@ -97,7 +97,7 @@ class Window(NamedTuple):
         padding: Padding,
         dilation: Size = 1,
         ceil_mode: bool = False,
-    ) -> "Window":
+    ) -> Window:
         """Slide over an input of `size`; the rest is in any spelling that ops accept."""
         axes = zip(
             size,
@@ -143,7 +143,7 @@ class Window(NamedTuple):
     def tap_count(self) -> int:
         return self.rows.kernel * self.columns.kernel
 
-    def reversed(self) -> "Window":
+    def reversed(self) -> Window:
         """For stride 1, the window that carries outputs back to inputs with a flipped filter."""
         return Window(
             *(
@@ -161,7 +161,7 @@ class Window(NamedTuple):
         indices = itertools.product(*map(range, self.kernel))
         return [padded[:, self.rows.tap(i), self.columns.tap(j)] for i, j in indices]
 
-    def map(self, function: Callable[["Window", Array], Any], x: Array) -> Any:
+    def map(self, function: Callable[[Window, Array], Any], x: Array) -> Any:
         """`function(self, x)`, whose results are shaped like the output.
 
         XLA either copies a whole array to pad it, or gives up vectorising. So a large input is

@@ -14,7 +14,7 @@ from msjax.ops._arguments import cast, float_dtype, require_shape, widen, widene
 from msjax.ops._op import Kernel, kernel, op
 from msjax.ops._pointwise import gradient, pointwise, weighted
 
-Pair = tuple[Array, Array]
+type Pair = tuple[Array, Array]
 
 
 @gradient

@@ -32,7 +32,7 @@ class _Blend(NamedTuple):
         weights = self.weights.reshape(*self.weights.shape, *[1] * (3 - axis)).astype(x.dtype)
         return (jnp.where(weights != 0, taps, 0) * weights).sum(axis + 1)
 
-    def transposed(self, size: int) -> "_Blend":
+    def transposed(self, size: int) -> _Blend:
         """For each of the `size` inputs, the outputs that it went into."""
         outputs, taps = np.nonzero(self.weights)
         order = np.argsort(self.sources[outputs, taps], kind="stable")

@@ -40,7 +40,7 @@ _UNARY: dict[str, Callable[[Array], Array]] = {
     "Square": jnp.square,
     "ZerosLike": jnp.zeros_like,
 }
-_Binary = dict[str, Callable[[Array, Array], Array]]
+type _Binary = dict[str, Callable[[Array, Array], Array]]
 _FUSING: _Binary = {
     "AddFusion": ops.add,
     "SubFusion": ops.sub,

@@ -16,7 +16,7 @@ from msjax.schema import TensorSpec
 _PROBES = (1680, 5040)
 _MAX_TRIES = 64
 
-_Axes = list[tuple[int, int]]
+type _Axes = list[tuple[int, int]]
 
 
 def infer(op: Any, specs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:

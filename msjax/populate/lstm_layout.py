@@ -22,7 +22,7 @@ class Layout(NamedTuple):
     outputs: int  # below `hidden` with a projection
     biases: int = 0  # vectors per cell
 
-    def fitted(self, size: int) -> "Layout":
+    def fitted(self, size: int) -> Layout:
         """This layout with the number of biases that the weight's length reveals."""
         for biases in range(3):
             if self._replace(biases=biases).size() == size:

@@ -64,7 +64,7 @@ class Op:
             ruled = self.entry.infer(*specs, **self.kwargs) if self.entry.infer else None
         return ruled or inference.infer(self, specs)
 
-    def with_kwargs(self, **kwargs: Any) -> "Op":
+    def with_kwargs(self, **kwargs: Any) -> Op:
         """A copy with some of the kernel's kwargs changed."""
         return dataclasses.replace(self, kwargs={**self.kwargs, **kwargs})
 

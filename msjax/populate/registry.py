@@ -5,15 +5,13 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from jax import Array
 
 from msjax.errors import PrimitiveError
 from msjax.schema import Primitive, TensorSpec
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Result(NamedTuple):
@@ -131,7 +129,7 @@ class Entry:
 REGISTRY: dict[str, Entry] = {}
 
 
-def register(name: str, **fields: Any) -> Callable[[F], F]:
+def register[F: Callable[..., Any]](name: str, **fields: Any) -> Callable[[F], F]:
     """Register the decorated kernel for a primitive. `fields` are those of `Entry`."""
 
     def add(kernel: F) -> F:

@@ -17,7 +17,7 @@ MAX_FILE_BYTES = 2**31 - 1
 MAX_RANK = 8
 MAX_TENSOR_ELEMENTS = 2**31 - 1
 
-Source = str | os.PathLike[str] | bytes
+type Source = str | os.PathLike[str] | bytes
 
 _RECORDS: dict[str, Any] = {
     "MetaGraph": MetaGraph,

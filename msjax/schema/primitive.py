@@ -30,14 +30,14 @@ class Primitive:
         self.attributes = _table(name, {k.rstrip("_"): v for k, v in attributes.items()})
 
     @classmethod
-    def decoded(cls, name: str, attributes: dict[str, Any]) -> "Primitive":
+    def decoded(cls, name: str, attributes: dict[str, Any]) -> Primitive:
         """From attributes that are already in their stored form."""
         primitive = cls.__new__(cls)
         primitive.name, primitive.attributes = name, attributes or _table(name, {})
         return primitive
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> "Primitive":
+    def from_bytes(cls, data: bytes) -> Primitive:
         """Read a flatbuffer whose root is one `Primitive` table."""
         return Decoder(data, {"Primitive": cls.decoded}).root("Primitive")
 
@@ -50,7 +50,7 @@ class Primitive:
         """The name, or for a `Custom` primitive its `type`."""
         return (self.attributes["type"] or self.name) if self.name == "Custom" else self.name
 
-    def replace(self, **attributes: Any) -> "Primitive":
+    def replace(self, **attributes: Any) -> Primitive:
         """A copy with some attributes changed."""
         return Primitive(self.name, **{**self.attributes, **attributes})
 
@@ -91,7 +91,7 @@ def _table(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
         value = given.get(key)
         try:
             table[key] = field.default if value is None else _stored(field, value)
-        except (TypeError, AttributeError, OverflowError, StopIteration, struct.error):
+        except TypeError, AttributeError, OverflowError, StopIteration, struct.error:
             expected = ", ".join(field.members.values()) or field.type + "[]" * field.is_vector
             raise PrimitiveError(f"{name}: {key}={value!r} is not {expected}") from None
     return table

@@ -18,7 +18,7 @@ class Progress(NamedTuple):
     epoch: int = 0
 
     @classmethod
-    def of(cls, file: MetaGraph) -> "Progress":
+    def of(cls, file: MetaGraph) -> Progress:
         for tensor in file.tensors or ():
             if tensor.name == _NAME:
                 if (

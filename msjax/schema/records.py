@@ -81,7 +81,7 @@ class TensorSpec:
             format=format,
         )
 
-    def may_equal(self, other: "TensorSpec") -> bool:
+    def may_equal(self, other: TensorSpec) -> bool:
         """Whether the two shapes agree wherever both are known."""
         return other.shape is None or self.admits(other.shape)
 
@@ -145,7 +145,7 @@ class Tensor(NamedTuple):
         """A constant's value, as a read-only view of its data."""
         return np.frombuffer(self.data or b"", dtype_of(self.data_type)).reshape(self.shape)
 
-    def with_array(self, array: Any) -> "Tensor":
+    def with_array(self, array: Any) -> Tensor:
         """This tensor as a constant with the given value."""
         array = np.asarray(array)
         return self._replace(data_type=code_of(array.dtype), dims=array.shape, data=array.tobytes())

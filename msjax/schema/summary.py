@@ -31,7 +31,7 @@ def summarise(file: MetaGraph, supported: Container[str]) -> dict[str, Any]:
         for i in (n.inputs or ())[_OPTIMIZERS[p.name] :][:1]
     ]
     losses = [kind for kind in kinds if re.search("(Entropy|Logits|Loss)$", kind)] or [
-        scope for node, _ in nodes for scope in re.findall(r"-(\w+Loss)/", node.name or "")
+        *re.findall(r"-(\w+Loss)/", node.name or "") for node, _ in nodes
     ]
     trains = bool(kinds.keys() & {*_OPTIMIZERS, "Assign", "AssignAdd"})
 

@@ -49,7 +49,7 @@ class Batcher:
     def __init__(self, inputs: Sequence[Input], axes: Sequence[Axis], size: int) -> None:
         self.inputs, self.axes, self.size = inputs, axes, size
 
-    def with_target(self, target: Input, axis: Axis) -> "Batcher":
+    def with_target(self, target: Input, axis: Axis) -> Batcher:
         return Batcher([*self.inputs, target], [*self.axes, axis], self.size)
 
     def is_stream(self, data: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msjax.errors import ArgumentError, DataError
 
-Mode = Literal["min", "max"] | None
+type Mode = Literal["min", "max"] | None
 
 
 def require_entry(monitor: str, names: Collection[str]) -> None:

@@ -15,7 +15,6 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -23,12 +22,10 @@ from msjax.errors import ArgumentError, MsjaxError
 from msjax.graph import Graph
 from msjax.schema.file import read, require_writable
 from msjax.train.best import Best, Mode, require_entry
+lazy from msjax.train.model import Model
 
-if TYPE_CHECKING:
-    from msjax.train.model import Model
-
-Logs = dict[str, float]
-Callback = Callable[["Model", Logs], bool | None]
+type Logs = dict[str, float]
+type Callback = Callable[[Model, Logs], bool | None]
 
 PATH_FIELD = re.compile(r"\{(epoch|(val_)?(loss|accuracy))(:[^{}]*)?\}")
 
@@ -92,7 +89,7 @@ class Checkpoint:
         self._file = os.fspath(self.path)  # where the best weights are
         self._model: weakref.ref[Model] | None = None
 
-    def start(self, model: "Model", validate: Callable[[], Logs]) -> None:
+    def start(self, model: Model, validate: Callable[[], Logs]) -> None:
         """Refuse a path that cannot be written, and find the score to beat."""
         require_writable(self._path_for(model.epoch, {}))
         if self._best is None:
@@ -112,7 +109,7 @@ class Checkpoint:
             self._inherited = None if self._best.value == known else self._best.value
         self._model = weakref.ref(model)
 
-    def finish(self, model: "Model") -> None:
+    def finish(self, model: Model) -> None:
         """Warn once if the file still holds an earlier run's weights."""
         score, self._inherited = self._inherited, None
         if score is not None:
@@ -129,7 +126,7 @@ class Checkpoint:
         return PATH_FIELD.sub(filled, os.fspath(self.path))
 
     def _saved_score(
-        self, model: "Model", validate: Callable[[], Logs], monitor: str
+        self, model: Model, validate: Callable[[], Logs], monitor: str
     ) -> float | None:
         """The validation score of the file's weights, if there is one to beat."""
         state = model.state
@@ -138,14 +135,14 @@ class Checkpoint:
             if set(saved) != set(model.variables):
                 return None
             model.variables.update(saved)
-        except (FileNotFoundError, MsjaxError):
+        except FileNotFoundError, MsjaxError:
             return None
         try:
             return _score(validate, monitor)
         finally:
             model.state = state
 
-    def __call__(self, model: "Model", logs: Logs) -> None:
+    def __call__(self, model: Model, logs: Logs) -> None:
         if self._best is None or self._best.is_beaten(logs):
             self._file = self._path_for(model.epoch, logs)
             model.save(self._file)
@@ -175,13 +172,13 @@ class EarlyStopping:
         self._best, self._waited = Best(self.monitor, self.mode), 0
         self._variables: dict[str, np.ndarray] = {}
 
-    def start(self, model: "Model", validate: Callable[[], Logs]) -> None:
+    def start(self, model: Model, validate: Callable[[], Logs]) -> None:
         """Forget any earlier `fit`, whose weights must not replace this one's."""
         self.__post_init__()
         if model.epoch and _score(validate, self.monitor) is not None:
             self(model, validate())
 
-    def __call__(self, model: "Model", logs: Logs) -> bool:
+    def __call__(self, model: Model, logs: Logs) -> bool:
         if self._best.is_beaten(logs):
             self._best.value, self._waited = logs[self.monitor], 0
             self._variables = dict(model.variables) if self.restore else {}
@@ -206,11 +203,11 @@ class StepDecay:
         if not (0 <= self.factor < math.inf and self.epochs >= 1):
             raise ArgumentError(f"need a factor of 0 or more and at least one epoch, got {self}")
 
-    def start(self, model: "Model", validate: Callable[[], Logs]) -> None:
+    def start(self, model: Model, validate: Callable[[], Logs]) -> None:
         """Refuse before the first epoch, and not at the first decay."""
         if model.rate_from:
             raise ArgumentError(f"StepDecay cannot act: the rate comes from {model.rate_from}")
 
-    def __call__(self, model: "Model", logs: Logs) -> None:
+    def __call__(self, model: Model, logs: Logs) -> None:
         if model.epoch % self.epochs == 0:
             model.learning_rate *= self.factor

@@ -137,7 +137,7 @@ class Feed:
         measure = measure._replace(channels_first=channels_first)
         return lambda predictions, batch: measure(predictions[0], batch[position])
 
-    def prepare(self) -> "Feed":
+    def prepare(self) -> Feed:
         """Work everything out now, so that it does not happen inside a trace."""
         _ = self.batcher, self.accuracy
         return self

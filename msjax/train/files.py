@@ -45,7 +45,7 @@ def read_arrays(
     "val") is read, or the prefix of Lite's `PREFIX1.bin`, `PREFIX2.bin` and so on.
     """
     arrays: list[Stored] = []
-    for path in (file for given in paths for file in _files(Path(given), split)):
+    for path in (*_files(Path(given), split) for given in paths):
         with located(str(path)):
             try:
                 arrays += _read(path, specs[len(arrays) :], split)

@@ -24,7 +24,7 @@ from msjax.train.loop import Loop
 from msjax.train.metrics import Accuracy, channels_last
 from msjax.train.placement import Placement
 
-Loss = Callable[[Any, Array], Array]
+type Loss = Callable[[Any, Array], Array]
 
 
 def labelled_batcher(feed: Feed, data: Any) -> Batcher:
@@ -113,7 +113,7 @@ class FineTuning:
         try:
             scores = jnp.zeros((samples + 1, samples))
             jax.eval_shape(self.loss, scores, scores.argmax(1))
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             warnings.warn(
                 f"the loss takes class indices only because there are {samples} samples and as "
                 "many classes: pass one-hot rows, or a loss for integer labels",
@@ -138,7 +138,7 @@ class FineTuning:
                 outputs, statistics = jax.vmap(self.program.forward, (None, 0, 0))(
                     state.variables | weights, batches[:-1], jax.random.split(state.key(), group)
                 )
-                outputs = list(map(joined, outputs, self._axes))
+                outputs = list(map(joined, outputs, self._axes, strict=True))
                 measures = measure(outputs, joined(batches[-1], batcher.axes[-1]))
                 return measures["loss"], (measures, statistics)
 

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich import progress as rich
@@ -16,11 +16,9 @@ from msjax.train.batches import Batcher
 from msjax.train.callbacks import Callback, Logs, in_order, require_monitored
 from msjax.train.interrupts import kept_interrupts, raise_lost_interrupt
 from msjax.train.loop import Loop
+lazy from msjax.train.model import Model
 
-if TYPE_CHECKING:
-    from msjax.train.model import Model
-
-History = dict[str, list[float]]
+type History = dict[str, list[float]]
 
 _EXPLOSION = 1e6
 _HUGE_LOSS = 100
@@ -38,7 +36,7 @@ class Trainer(NamedTuple):
 
 @kept_interrupts()
 def fit(
-    model: "Model",
+    model: Model,
     trainer: Trainer,
     data: Any,
     epochs: int,
@@ -116,7 +114,7 @@ def _require_usable(trainer: Trainer, validation: Any) -> None:
         raise DataError(f"the loss is not finite: {cause}")
 
 
-def _call_all(callbacks: Sequence[Callback], model: "Model", logs: Logs) -> list[Any]:
+def _call_all(callbacks: Sequence[Callback], model: Model, logs: Logs) -> list[Any]:
     """A score that cannot be monitored must not keep a later `Checkpoint` from saving the epoch."""
     results, errors = [], []
     for callback in callbacks:
@@ -129,7 +127,7 @@ def _call_all(callbacks: Sequence[Callback], model: "Model", logs: Logs) -> list
     return results
 
 
-def _start(model: "Model", callbacks: Sequence[Callback], validate: Callable[[], Logs]) -> None:
+def _start(model: Model, callbacks: Sequence[Callback], validate: Callable[[], Logs]) -> None:
     """However many callbacks ask, the starting weights are scored once."""
     first, remembered = model.state, cache(validate)
 
@@ -147,7 +145,7 @@ def _is_true(result: Any) -> bool:
 
 
 def _epoch(
-    model: "Model",
+    model: Model,
     trainer: Trainer,
     data: Any,
     shuffle: bool,

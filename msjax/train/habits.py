@@ -3,14 +3,11 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 
 from msjax.errors import ArgumentError
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 _ADVICE = {
     "batch_size": "the file has its batch size built in; virtual_batch= joins several batches",
@@ -22,7 +19,7 @@ _ADVICE = {
 _ADVICE["lr"] = _ADVICE["learning_rate"]
 
 
-def explaining_habits(method: Callable[P, R]) -> Callable[P, R]:
+def explaining_habits[**P, R](method: Callable[P, R]) -> Callable[P, R]:
     """For a method `(self, data, epochs, ...)`."""
     unknown = _ADVICE.keys() - inspect.signature(method).parameters.keys()
 

@@ -19,7 +19,7 @@ def kept_interrupts() -> Iterator[None]:
         return
     previous = sys.unraisablehook
 
-    def keep(unraisable: "sys.UnraisableHookArgs") -> None:
+    def keep(unraisable: sys.UnraisableHookArgs) -> None:
         if isinstance(unraisable.exc_value, KeyboardInterrupt):
             _lost.append(unraisable.exc_value)
         else:

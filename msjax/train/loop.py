@@ -11,7 +11,7 @@ from jax import Array, lax
 from msjax.train.batches import Chunk
 from msjax.train.placement import Placement
 
-Step = Callable[[Any, Sequence[Array]], tuple[Any, Array, Array]]
+type Step = Callable[[Any, Sequence[Array]], tuple[Any, Array, Array]]
 
 
 class Progress(NamedTuple):

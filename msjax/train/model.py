@@ -31,8 +31,9 @@ from msjax.train.placement import Placement
 from msjax.train.schedules import Schedule, require_running
 from msjax.train.stepping import Stepper
 from msjax.train.variables import Variables
+lazy from msjax.train.fine_tuning import FineTuning, labelled_batcher
 
-BatchAxis = int | Mapping[str, int] | None
+type BatchAxis = int | Mapping[str, int] | None
 
 
 def load(
@@ -44,7 +45,7 @@ def load(
     compute_dtype: Any = None,
     backbone: Source | None = None,
     joins: Mapping[str, str] | None = None,
-) -> "Model":
+) -> Model:
     """Load a training or an inference file, from its path or its bytes.
 
     Args:
@@ -105,13 +106,13 @@ class Model:
             )
         super().__setattr__(name, value)
 
-    def __copy__(self) -> "Model":
+    def __copy__(self) -> Model:
         twin = object.__new__(type(self))
         # The rest is never changed in place, so the two share it, and their compiled programs.
         vars(twin).update(vars(self), state=jax.tree.map(jnp.copy, self.state), rate_from=None)
         return twin
 
-    def __deepcopy__(self, memo: Any) -> "Model":
+    def __deepcopy__(self, memo: Any) -> Model:
         return self.__copy__()
 
     def __reduce__(self) -> NoReturn:
@@ -309,8 +310,6 @@ class Model:
         the file's, and the other options are as in `fit`. The state of one optimizer object lasts
         from call to call, but `save` does not keep it.
         """
-        from msjax.train.fine_tuning import FineTuning, labelled_batcher
-
         data = list(data) if isinstance(data, Iterator) else data
         tuning = FineTuning(self.program, self._feed, loss, optimizer)
         batcher = labelled_batcher(self._feed, data)

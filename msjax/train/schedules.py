@@ -12,7 +12,7 @@ from jax import Array
 from msjax.errors import ArgumentError
 from msjax.graph.program import LEAST_RATE
 
-Schedule = Callable[[Array], Any]
+type Schedule = Callable[[Array], Any]
 
 _AHEAD = np.array([0, *2 ** np.arange(25)], np.int32)
 

@@ -1,16 +1,14 @@
 """A model's variables as a mapping of NumPy arrays."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
 from msjax.errors import ArgumentError
 from msjax.schema.primitive import suggestion
-
-if TYPE_CHECKING:
-    from msjax.train.model import Model
+lazy from msjax.train.model import Model
 
 
 class UnknownVariable(ArgumentError, KeyError):
@@ -22,7 +20,7 @@ class UnknownVariable(ArgumentError, KeyError):
 class Variables(Mapping[str, np.ndarray]):
     """Reading gives a read-only copy, which later steps leave alone. Assign to change one."""
 
-    def __init__(self, model: "Model") -> None:
+    def __init__(self, model: Model) -> None:
         self._model, self._names = model, model.program.graph.variables
 
     def __getitem__(self, name: str) -> np.ndarray:

@@ -124,7 +124,7 @@ def verify_model(source: Source, batch: Sequence[Any] | None = None, *, seed: in
         return Audit(Verdict.FAIL, (), 1, replay.current.name, detail, ())
 
     adjusted = upstream(replay.steps, tensors, lambda step: _adjusts(step, varying))
-    raw = [t for step in replay.steps if not _adjusts(step, varying) for t in step.outputs]
+    raw = [*step.outputs for step in replay.steps if not _adjusts(step, varying)]
     decays = replay.computed(tensors, zeroed=sorted(adjusted.intersection(raw, varying)))
     floor = 1e-4 * max(np.abs(truth).max() for truth in truths)  # some are zero but for rounding
     readings = [
@@ -174,7 +174,7 @@ def _update(step: Step, varying: set[int], replay: Replay) -> _Update | None:
     if step.kind in OPTIMIZERS:
         return _Update(step.inputs[0], step.inputs[position_of(step.kind, "gradient")], 1)
     is_weight = any(step.inputs[0] in other.inputs for other in replay.forward)
-    forward = {tensor for other in replay.forward for tensor in other.outputs}
+    forward = {*other.outputs for other in replay.forward}
     if step.kind in ("Assign", "AssignAdd") and is_weight and step.inputs[1] in varying - forward:
         return _Update(step.inputs[0], step.inputs[1], -1)
     return None

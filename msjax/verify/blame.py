@@ -44,7 +44,7 @@ def first_fault(
     accepted = [
         1,
         scale,
-        *(f for tensor in upstream(backward, right) for f in factors.get(tensor, [])[:1]),
+        *(*factors.get(tensor, [])[:1] for tensor in upstream(backward, right)),
     ]
     sound = {
         t

@@ -9,7 +9,7 @@ import numpy as np
 from msjax.populate import Result, populate
 from msjax.schema import Primitive
 
-Kernel = Callable[..., Any]
+type Kernel = Callable[..., Any]
 
 
 class Case(NamedTuple):
@@ -66,7 +66,7 @@ class Draw:
         return int(self.rng.integers(low, high + 1))
 
 
-Cases = Callable[[Draw], Iterable[Case]]
+type Cases = Callable[[Draw], Iterable[Case]]
 CASES: dict[str, Cases] = {}
 
 

@@ -136,7 +136,7 @@ def verify_primitive(
         raise ArgumentError(f"need a round and a seed of 0 or more, got {rounds} and {seed}")
     with jax.enable_x64(dtype == "float64"):
         draw = Draw([seed, zlib.crc32(name.encode())], jnp.dtype(dtype), kernel)
-        drawn = [case for _ in range(rounds) for case in CASES[name](draw)]
+        drawn = [*CASES[name](draw) for _ in range(rounds)]
         # What only a forward node would say is not there for another kernel to see.
         drawn = [case for case in drawn if not (kernel and case.linked.keys() - {"algorithm"})]
         return Outcome(name, tuple(_check(case, draw, seed) for case in drawn))

@@ -18,7 +18,7 @@ from msjax.graph.steps import Step, differentiable, downstream, needed_for
 from msjax.populate import Result
 from msjax.schema import MetaGraph
 
-Edge = tuple[int, int]  # a node and the position of one of its inputs
+type Edge = tuple[int, int]  # a node and the position of one of its inputs
 
 
 class Replay(Graph):

@@ -579,3 +579,15 @@ def test_a_tie_before_a_curved_function_is_counted_once(dtype, shares, ok):
 
     x = np.array([3, 3, 3, 0.5], dtype)
     assert check_gradient(lambda x: jnp.exp(x.max()), (x,), backward=backward).ok == ok
+
+
+def test_annotations_may_name_what_only_a_type_checker_imports():
+    def forward(x: Absent):  # noqa: F821
+        return jnp.sin(x)
+
+    def backward(dy: Absent, x: Absent):  # noqa: F821
+        return (dy * np.cos(x),)
+
+    x = np.linspace(-1, 1, 5, dtype="float32")
+    assert check_gradient(forward, (x,), backward=backward).ok
+    assert not check_gradient(forward, (x,), backward=lambda dy, x: (-backward(dy, x)[0],)).ok

@@ -138,6 +138,7 @@ def test_lstm_to_and_from_torch(torch, rng):
         layers.LSTM.from_torch(dict(module.state_dict(), extra=x))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
 def test_lstm_follows_the_conventions(rng, tmp_path):
     def build(seed):
         return layers.LSTM(3, 4, num_layers=2, dropout=0.5, rngs=nnx.Rngs(seed))
@@ -244,7 +245,7 @@ def test_a_loaded_module_has_a_mode_for_dropout_and_one_for_batch_norm(rng, dete
     before, stored = jax.tree.leaves(nnx.state(normed, nnx.BatchStat)), normed(x)
     assert np.allclose(nnx.view(normed, **modes)(x), stored) == running
     after = jax.tree.leaves(nnx.state(normed, nnx.BatchStat))
-    assert all(map(np.array_equal, before, after)) == running
+    assert all(map(np.array_equal, before, after, strict=True)) == running
     dropping, x = layers.load(model_path("mlp_dropout")), golden_batches("mlp_dropout")[0][0]
     dropping.set_attributes(**modes)
     assert np.array_equal(dropping(x), dropping(x)) == deterministic

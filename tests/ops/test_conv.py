@@ -139,7 +139,9 @@ def test_a_filter_gradient_whose_patches_would_not_fit(rng, groups):
 def test_the_default_choices_are_right(rng, x_shape, w_shape, chosen):
     options = {"padding": "same", "groups": x_shape[3] // w_shape[2]}
     sizes = problem.Problem.of(x_shape, w_shape, 1, dilation=1, precision=None, **options)
-    assert {select.fastest_on_cpu(which, sizes) for which in get_args(select.Pass)} == chosen
+    assert {
+        select.fastest_on_cpu(which, sizes) for which in get_args(select.Pass.__value__)
+    } == chosen
     arguments, dy = (normal(rng, *x_shape), normal(rng, *w_shape)), normal(rng, *sizes.y_shape)
     got, want = (
         value_and_gradients(partial(conv, **options), arguments, dy)

@@ -26,7 +26,7 @@ def forward(x: Array, w: Array, problem: Problem) -> Array:
 
         return problem.window.map(region, x)
 
-    return total(map(partial(apart, convolve), _per_filter(x, problem), _by_input(w)))
+    return total(map(partial(apart, convolve), _per_filter(x, problem), _by_input(w), strict=True))
 
 
 def grad_input(dy: Array, w: Array, problem: Problem) -> Array:

@@ -15,7 +15,7 @@ from msjax.ops.conv import select, xla
 from msjax.ops.conv.problem import Problem
 from msjax.ops.conv.select import Pass
 
-_Kernel = Callable[..., Array]  # of two operands and their `problem`
+type _Kernel = Callable[..., Array]  # of two operands and their `problem`
 _MAX_UNROLLED_GROUPS = 8
 
 

@@ -32,7 +32,7 @@ class Problem(NamedTuple):
         dilation: Size,
         groups: int,
         precision: lax.PrecisionLike,
-    ) -> "Problem":
+    ) -> Problem:
         require_rank("x", x_shape, "batch, height, width, channels")
         require_rank("w", w_shape, "height, width, in / groups, out")
         if not isinstance(groups, int) or groups < 1 or w_shape[3] % groups:
@@ -62,7 +62,7 @@ class Problem(NamedTuple):
         """Of one pass, by the direct sum."""
         return math.prod(self.y_shape) * self.window.tap_count * self.inputs
 
-    def reversed(self) -> "Problem":
+    def reversed(self) -> Problem:
         """For stride 1, the convolution that computes this one's input gradient."""
         return self._replace(
             window=self.window.reversed(), inputs=self.outputs, outputs=self.inputs

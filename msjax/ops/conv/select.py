@@ -3,7 +3,6 @@
 import math
 from typing import Any, Literal
 
-import jax
 from jax import lax
 
 from msjax.ops.conv import adjoint, depthwise, pixels, products, xla
@@ -11,7 +10,7 @@ from msjax.ops.conv.problem import Problem
 from msjax.ops.conv.winograd import Winograd
 from msjax.ops.conv.xla import NARROW
 
-Pass = Literal["forward", "grad_input", "grad_filter"]
+type Pass = Literal["forward", "grad_input", "grad_filter"]
 
 WINOGRAD = {"winograd2": Winograd(2), "winograd4": Winograd(4)}
 ALGORITHMS: dict[str, Any] = {
@@ -28,9 +27,6 @@ NEEDS = {
     "winograd2": "a 3x3 or 5x5 filter, with a stride and a dilation of 1",
     "winograd4": "a 3x3 filter, with a stride and a dilation of 1",
 }
-
-# YNNPACK runs on one thread before jax 0.11.
-_WIDE_IS_SERIAL = jax.__version_info__ < (0, 11)
 
 _MAX_UNROLLED_TAPS = 169
 # In multiply-adds of a large matrix product: what it costs to move one float through a Winograd
@@ -99,17 +95,14 @@ def _products_pay(which: Pass, problem: Problem) -> bool:
     """
     window, inputs, outputs = problem.window, problem.inputs, problem.outputs
     strided, is_shared = window.stride != (1, 1), outputs >= min(inputs, 64)
-    is_serial = _WIDE_IS_SERIAL and max(inputs, outputs) > NARROW
     has_few_pixels = math.prod(problem.y_shape[:3]) <= 256 or any(a.size < a.extent for a in window)
     if is_shared and (inputs >= 256 or (inputs > NARROW and has_few_pixels)):
         return True
     if which == "grad_input":
         return strided or (inputs < 8 and problem.multiply_adds >= _MIN_REARRANGED_WORK)
     if which == "grad_filter":
-        is_serial = is_serial or (_WIDE_IS_SERIAL and inputs > 8)  # the samples are the channels
-        return is_serial or (strided and (inputs >= 32 or inputs <= 4 or problem.batch < 8))
-    is_wide = inputs >= (NARROW if is_serial else 96)
-    return (strided and is_wide and is_shared) or (inputs <= 4 and outputs < 32)
+        return strided and (inputs >= 32 or inputs <= 4 or problem.batch < 8)
+    return (strided and inputs >= 96 and is_shared) or (inputs <= 4 and outputs < 32)
 
 
 def _patches_fit(which: Pass, problem: Problem) -> bool:
@@ -130,7 +123,7 @@ def _paying_winograd(which: Pass, problem: Problem) -> str | None:
         return _START_COST + problem.groups * variant.side(window) ** 2 * per_point
 
     is_wide = max(problem.inputs, problem.outputs) > NARROW
-    is_slow = is_wide and (_WIDE_IS_SERIAL or which == "grad_filter")
+    is_slow = is_wide and which == "grad_filter"
     direct = problem.multiply_adds * (_SLOW_DIRECT_COST if is_slow else _DIRECT_COST)
     best = min(WINOGRAD, key=cost)
     return best if cost(best) < direct and not _wants_highest(problem.precision) else None

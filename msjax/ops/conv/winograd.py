@@ -76,7 +76,9 @@ class Winograd:
 
         def block(x: Array) -> Array:
             tiles = len(x), *self.counts(window)
-            rows = map(product, _evaluate(of_input, x, self._tiling(window), groups), filters)
+            rows = map(
+                product, _evaluate(of_input, x, self._tiling(window), groups), filters, strict=True
+            )
             planes = [jnp.moveaxis(row, 1, 2).reshape(len(row), *tiles, -1) for row in rows]
             strips = apart(lambda *planes: _combine(of_output.T, planes, 3), *planes)
             y = _combine(of_output.T, list(strips), 4)
@@ -94,7 +96,7 @@ class Winograd:
         def block(dy: Array, x: Array) -> Array:
             inputs = _evaluate(of_input, x, self._tiling(window), groups)
             outputs = _evaluate(of_output, dy, output_tiling, groups)
-            rows = map(product, inputs, outputs)
+            rows = map(product, inputs, outputs, strict=True)
             strips = [_transform(of_filter.T, row, problem) for row in rows]
             return _combine(of_filter.T, strips, 0)
 

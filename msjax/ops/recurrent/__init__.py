@@ -35,7 +35,7 @@ class Layer(NamedTuple):
     cells: list[Any]  # a `Trace` for each direction, or after `lstm_grad_data` its `Deltas`
 
 
-Reserve = list[Layer]
+type Reserve = list[Layer]
 
 
 def _run(

@@ -25,9 +25,9 @@ class LSTMWeights(NamedTuple):
     w_hr: Array | None = None
 
 
-Weights = LSTMWeights | Sequence[Sequence[LSTMWeights]]
-Grid = list[list[LSTMWeights]]
-State = tuple[Array, Array]
+type Weights = LSTMWeights | Sequence[Sequence[LSTMWeights]]
+type Grid = list[list[LSTMWeights]]
+type State = tuple[Array, Array]
 
 
 class Settings(NamedTuple):
