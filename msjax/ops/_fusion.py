@@ -1,4 +1,4 @@
-"""Keeps XLA from fusing an unrolled kernel into the ops around it."""
+"""Keeps XLA from fusing a kernel into the ops around it, where that is slower."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,3 +22,11 @@ def apart(function: Callable[..., Any], *arrays: Array) -> Any:
 
     function = jax.jit(function)  # traced once for both branches
     return lax.cond(lax.optimization_barrier(True), function, unreachable, *arrays)
+
+
+def settled[T](sums: T) -> T:
+    """The same sums, finished before anything reads them.
+
+    XLA's CPU backend fuses a sum with its readers, and then stores each broadcast in full.
+    """
+    return lax.platform_dependent(sums, cpu=lax.optimization_barrier, default=lambda same: same)

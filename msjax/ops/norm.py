@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from msjax.errors import ArgumentError
-from msjax.ops._arguments import cast, float_dtype, require_shape, widen
+from msjax.ops._arguments import cast, float_dtype, has_symbolic_size, require_shape, widen
+from msjax.ops._fusion import settled
 from msjax.ops._op import kernel, op
 from msjax.ops._sums import channel_sums
 
@@ -151,6 +152,15 @@ def _layer_axes(
     return axes[begin_norm_axis:], axes[:begin_params_axis]
 
 
+def _shared_sums(shared: tuple[int, ...], *arrays: Array) -> Any:
+    """Each array's sum over those leading axes."""
+    x = arrays[0]
+    if not shared or has_symbolic_size(x) or x.size == 0:
+        return [array.sum(shared) for array in arrays]
+    sums = channel_sums([array.reshape(*x.shape[: len(shared)], -1) for array in arrays])
+    return sums.reshape(len(arrays), *x.shape[len(shared) :])
+
+
 @kernel(unbatched=[1, 2])
 def layer_norm_grad(
     dy: Array,
@@ -174,20 +184,11 @@ def layer_norm_grad(
     kept = x.shape[: axes[0]] + (1,) * len(axes)
     inverse = lax.rsqrt(variance.reshape(kept) + epsilon)
     centred = x - mean.reshape(kept)
-    every, moment = list(range(x.ndim)), dy * centred
-    samples, features = every[: axes[0]], every[len(shared) :]
-
-    # As products with vectors, the sums read their array once and store nothing.
-    def weighted_sum(array: Array, weights: Array, their_axes: list[int], to: list[int]) -> Array:
-        return jnp.einsum(array, every, weights, their_axes, to, precision="highest")
-
-    level, slope = (
-        weighted_sum(array, scale, features, samples).reshape(kept) / math.prod(x.shape[axes[0] :])
-        for array in (dy, moment)
-    )
-    dx = (dy * scale - level - centred * (slope * inverse * inverse)) * inverse
-    dscale = weighted_sum(moment, inverse.squeeze(axes), samples, features)
-    return cast(dx, x_dtype), *cast((dscale, dy.sum(shared)), scale_dtype)
+    scaled = dy * scale
+    level, slope = settled([term.mean(axes, keepdims=True) for term in (scaled, scaled * centred)])
+    dx = (scaled - level - centred * (slope * inverse * inverse)) * inverse
+    dscale, doffset = _shared_sums(shared, dy * centred * inverse, dy)
+    return cast(dx, x_dtype), *cast((dscale, doffset), scale_dtype)
 
 
 def _layer_norm_backward(
@@ -216,6 +217,6 @@ def layer_norm(
     """
     axes, _ = _layer_axes(x, begin_norm_axis, begin_params_axis, scale=scale, offset=offset)
     wide, scale, offset = widen(x, scale, offset)
-    mean, variance = _moments(wide, axes)
+    mean, variance = settled(_moments(wide, axes))
     y = (wide - mean) * lax.rsqrt(variance + epsilon) * scale + offset
     return y.astype(float_dtype(x)), mean.squeeze(axes), variance.squeeze(axes)
