@@ -131,6 +131,7 @@ def test_a_filter_gradient_whose_patches_would_not_fit(rng, groups):
     [
         ((8, 16, 16, 64), (3, 3, 64, 64), {"winograd4"}),
         ((16, 32, 32, 1), (5, 5, 1, 6), {"depthwise", "pixels"}),
+        ((2, 9, 9, 1), (3, 3, 1, 1), {"depthwise", "xla"}),
         ((8, 24, 24, 16), (3, 3, 16, 4), {"adjoint"}),
         ((4, 8, 8, 8), (3, 3, 8, 8), {"xla"}),
         ((2, 9, 9, 32), (3, 3, 4, 32), {"depthwise"}),

@@ -57,7 +57,7 @@ def fastest_on_cpu(which: Pass, problem: Problem) -> str:
         return "xla"
     if winograd := _paying_winograd(which, problem):
         return winograd
-    if inputs == 1 and problem.outputs <= 8 and which == "forward":
+    if inputs == 1 and problem.outputs <= {"forward": 8, "grad_input": 1}.get(which, 0):
         return "depthwise"
     if _adjoint_pays(which, problem) and products.fits(problem.reversed()):
         return "adjoint"
