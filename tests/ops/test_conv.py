@@ -265,3 +265,12 @@ def test_a_pass_keeps_its_memory_limit_when_another_reads_its_result():
     x, w = np.zeros((32, 4, 4, 256), "float32"), np.zeros((4, 4, 128, 256), "float32")
     compiled = jax.jit(jax.grad(loss, (0, 1))).lower(x, w).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * 2 * (x.nbytes + w.nbytes)
+
+
+@pytest.mark.parametrize("odd", [0, np.nan])
+def test_under_vmap_one_branch_runs_and_a_nan_stays_in_its_place(rng, odd):
+    x, w = normal(rng, 3, 1, 8, 8, 4), normal(rng, 3, 3, 4, 4)
+    x[1, 0, 0, 0, 0] = odd
+    mapped = jax.vmap(partial(ops.conv2d, w=w, algorithm="winograd2"))
+    assert re.search(r"is_finite.*cond\[.*conv_general", str(jax.make_jaxpr(mapped)(x)), re.S)
+    np.testing.assert_allclose(mapped(x)[:, 0], ops.conv2d.reference(x[:, 0], w), atol=2e-5)

@@ -7,6 +7,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from msjax.errors import ArgumentError
 from msjax.ops._arguments import cast, float_dtype, require_choice, widen
@@ -87,5 +88,16 @@ def _if_tame(fast: _Kernel, direct: _Kernel, a: Array, b: Array, problem: Proble
 
     As one conditional, a pass also frees its workspace before the next pass starts.
     """
-    tame = jnp.isfinite((a * a).sum() + (b * b).sum())
+    tame = _unanimous(jnp.isfinite((a * a).sum() + (b * b).sum()))
     return lax.cond(tame, partial(fast, problem=problem), partial(direct, problem=problem), a, b)
+
+
+@custom_vmap
+def _unanimous(holds: Array) -> Array:
+    """One answer for a whole `vmap`, where a conditional would otherwise run both branches."""
+    return holds
+
+
+@_unanimous.def_vmap
+def _unanimous_over_axis(size: int, batched: Sequence[bool], holds: Array) -> tuple[Array, bool]:
+    return _unanimous(holds.all()), False
