@@ -67,6 +67,8 @@ def compare(
     wrong = near.explore(got, list(map(np.logical_or, differs, doubtful, strict=True)), rng)
     wrong = [w & (d | ~jump) for w, d, jump in zip(wrong, differs, near.jumps(), strict=True)]
     at_kinks = [d & ~w & jump for d, w, jump in zip(differs, wrong, near.jumps(), strict=True)]
+    if _any(at_kinks):
+        wrong = [w | (k & s) for w, k, s in zip(wrong, at_kinks, near.steep(), strict=True)]
     overcounted = _any(at_kinks) and not _any(wrong) and not near.shares_add_up(got)
     # Where all points nearby agree against autodiff, the function is smooth and they are right.
     smooth = [d & ~jump for d, jump in zip(doubtful, near.jumps(), strict=True)]

@@ -11,6 +11,7 @@ from msjax.check.tolerance import magnitude, typical
 
 _MAX_ROUNDS = 64
 _PATIENCE = 12
+_ZOOM = 64
 _CROWD = 1000  # if so many suspects are valid, nearly every round clears some of them
 
 
@@ -47,17 +48,28 @@ class Neighbourhood:
 
     def visit(self, directions: Arrays) -> tuple[Arrays, Arrays]:
         """Add the points on both sides along `directions`, and return their gradients."""
-        sides = []
-        for sign in (1, -1):
-            moves = zip(self._arrays, self._steps, directions, strict=True)
-            point = [array + sign * step * direction for array, step, direction in moves]
-            sides.append(self._oracle.gradient(point, self._cotangents))
-            for i, gradient in enumerate(sides[-1]):
+        sides = self._gradient_at(directions, 1), self._gradient_at(directions, -1)
+        for side in sides:
+            for i, gradient in enumerate(side):
                 low, high, bound = self._low[i], self._high[i], self._bounds[i]
                 unseen = (abs(gradient - low) > bound) & (abs(gradient - high) > bound)
                 self._several[i] |= unseen & (high - low > bound)
                 self._low[i], self._high[i] = np.fmin(low, gradient), np.fmax(high, gradient)
-        return sides[0], sides[1]
+        return sides
+
+    def _gradient_at(self, directions: Arrays, distance: float) -> Arrays:
+        moves = zip(self._arrays, self._steps, directions, strict=True)
+        point = [array + distance * step * direction for array, step, direction in moves]
+        return self._oracle.gradient(point, self._cotangents)
+
+    def steep(self) -> Arrays:
+        """Where the range comes from a slope, as beside a pole: unlike a jump, it shrinks."""
+        directions = [np.linspace(1, 0.5, a.size).reshape(a.shape) for a in self._arrays]
+        points = (self._gradient_at(directions, d) for d in (1, -1, 1 / _ZOOM, -1 / _ZOOM))
+        return [
+            (abs(_ZOOM * (c - d) - (a - b)) < abs(a - b) / 4) & (16 * abs(a - b) > high - low)
+            for a, b, c, d, low, high in zip(*points, self._low, self._high, strict=True)
+        ]
 
     def seen(self) -> Arrays:
         """Where some point had a finite gradient."""

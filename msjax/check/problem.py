@@ -44,8 +44,9 @@ class Problem:
         _refuse_complex(self._leaves)
         self.positions = [i for i, leaf in enumerate(self._leaves) if is_float(leaf)]
         floats = [self._leaves[i] for i in self.positions]
-        # A Python number must not coarsen a check in float64.
-        is_wide = any(getattr(leaf, "dtype", None) == "float64" for leaf in floats)
+        # A Python number is a float64, unless it stands beside narrower arrays alone.
+        dtypes = [leaf.dtype for leaf in floats if type(leaf) is not float]
+        is_wide = not dtypes or np.float64 in dtypes
         number = np.float64 if is_wide else jnp.result_type(float)
         self.arrays = [np.asarray(leaf, number if type(leaf) is float else None) for leaf in floats]
         self._argument_names = names = names or parameter_names(function, len(self.args))

@@ -459,6 +459,15 @@ def test_a_python_number_leaves_a_check_in_float64(factor, ok):
     assert check_gradient(jnp.multiply, (np.float64(X), 0.1), backward=backward).ok == ok
 
 
+@pytest.mark.parametrize(("factor", "ok"), [(1, True), (1.05, False)])
+def test_python_numbers_alone_are_float64(factor, ok):
+    def backward(dy, p):
+        return (-factor * dy / (1 - p),)
+
+    assert check_gradient(lambda p: jnp.log(1 - p), (1 - 1e-8,), backward=backward).ok == ok
+    assert check_gradient(jnp.sin, (0.3,), backward=lambda dy, x: factor * dy * jnp.cos(x)).ok == ok
+
+
 def test_shrinking_names_the_labels_that_it_cut_too():
     def backward(dy, z, labels):
         return -dy[:, None] * (labels[:, None] == np.arange(z.shape[1])), None
