@@ -159,7 +159,7 @@ def node_outputs(graph: Graph, roles: Roles, names: Sequence[str]) -> tuple[int,
             last = ", ".join(repr(full.rpartition("/")[2]) for full in list(made)[-5:])
             raise ArgumentError(
                 f"{len(found)} nodes between the data and the predictions are named {name!r}; "
-                f"the last ones are {last}, and `msjax inspect` shows the others"
+                f"the last ones are {last}, and `msjax inspect --forward` shows the others"
             )
         return found[0]
 

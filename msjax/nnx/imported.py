@@ -36,8 +36,8 @@ def load(
     """The network in a training or an inference file, in eval mode.
 
     Args:
-        outputs: Return the outputs of these nodes, named as `msjax inspect` shows them, in place
-            of the predictions. The layers after them are left out.
+        outputs: Return the outputs of these nodes, named as in `msjax inspect --forward`, in
+            place of the predictions. The layers after them are left out.
         batch_axis: The inputs' axis that holds the samples. By default the graph tells it.
         rngs: For dropout; by default `nnx.Rngs(0)`.
     """

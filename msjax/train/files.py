@@ -71,7 +71,9 @@ def prepare_images(
                 f"only images can be padded, and the first array, for {spec.name!r}, "
                 f"has shape {list(images.shape)}"
             )
-        images = np.pad(images, ((0, 0), (pad, pad), (pad, pad), (0, 0)))
+        # Channels-first images keep their channels, so that the error can name their layout.
+        is_planar = images.shape[1:2] == shape[3:] != images.shape[3:]
+        images = np.pad(images, dict.fromkeys((2, 3) if is_planar else (1, 2), pad))
     is_ready = scale is None or (scale == 1 and images.dtype.kind == "f")
     return images if is_ready else images * np.float32(scale)
 

@@ -98,6 +98,8 @@ class Input(NamedTuple):
             fix = "; add the channel axis with x[..., None]"
         elif fits([1, *got]):
             fix = "; add the batch axis with x[None]"
+        elif len(want) == len(got) == 4 and got[3] != want[3] == got[1]:
+            fix = "; it looks channels-first, so transpose it with (0, 2, 3, 1)"
         elif len(want) == 4 and len(got) in (3, 4) and (have := [*got, 1][3]) != want[3]:
             fix = f"; the model's images have {want[3]} channels, and these have {have}"
             fix += self.advice * (have == 1)

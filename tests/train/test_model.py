@@ -111,6 +111,7 @@ def test_a_graph_that_mixes_its_samples_takes_only_its_own_shape():
             r"takes shape \[8, 28, 20, 1\], got \[3, 28, 20, 1\]; .* batch size",
         ),
         ((8, 1, 28, 20), [0] * 8, "channels-first"),
+        ((8, 1, 24, 24), [0] * 8, "looks channels-first"),
         ((8, 28, 20), [0] * 8, "add the channel axis"),
         ((8, 28, 20, 1), [10] * 8, "the label 10; the classes are 0 to 9"),
     ],
