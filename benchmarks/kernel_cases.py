@@ -86,7 +86,9 @@ def pool(family, kind, batch, size, channels, window, stride, pad=0):
 
 def lstm(steps, batch, features, hidden):
     def stock(x, cell):
-        layer = nn.RNN(nn.OptimizedLSTMCell(hidden, param_dtype=x.dtype), time_major=True)
+        # Flax traces the initializer, and the default one refuses bfloat16.
+        options = {"param_dtype": x.dtype, "recurrent_kernel_init": nn.initializers.zeros}
+        layer = nn.RNN(nn.OptimizedLSTMCell(hidden, **options), time_major=True)
         return layer.apply({"params": {"cell": cell}}, x)
 
     # Flax keeps one [in, hidden] matrix for each gate; msjax joins them, at its own cost.
