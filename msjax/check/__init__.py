@@ -130,6 +130,7 @@ def _check(
             other = stress.concluded(label, _check_variant(label, variant, check))
             notes.append(f"{label}: {other.verdict}")
             if other.verdict is Verdict.FAIL:
+                notes += calling.stale_state(subject, variant)
                 subject, report = variant, dataclasses.replace(other, name=f"{report.name} {label}")
                 break
     if shrink and report.verdict is Verdict.FAIL:

@@ -1,14 +1,15 @@
 """Explains a failure or an error by how the user's functions take their arguments."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import jax
 import numpy as np
 
+from msjax.check.cotangents import random_cotangents
 from msjax.check.diagnosis import IGNORED_COTANGENT
-from msjax.check.problem import parameter_names, signature
+from msjax.check.problem import Problem, parameter_names, signature
 from msjax.check.pytorch import TorchBackward
 from msjax.check.report import Report, Verdict
 from msjax.check.subject import Subject
@@ -24,6 +25,7 @@ def mistakes(subject: Subject, report: Report, check: Callable[[Subject], Report
     if subject.backward is None:
         return
     yield from _wrong_order(subject)
+    yield from _extra_outputs(subject)
     if any(finding.cause == IGNORED_COTANGENT for finding in report.findings):
         yield from _for_a_cotangent_of_one(subject, check)
     problem = subject.problem()
@@ -34,6 +36,22 @@ def mistakes(subject: Subject, report: Report, check: Callable[[Subject], Report
             yield f"it passes on a contiguous copy of {', '.join(strided)}: strides are ignored"
 
 
+def stale_state(subject: Subject, edge: Subject) -> Iterator[str]:
+    """A note for an edge that fails because the backward never saw its arguments."""
+    if edge.backward is None:
+        return
+
+    def gradients(each: Subject) -> list[Any]:
+        problem = each.problem()
+        return [*each.gradients(problem, next(random_cotangents(_outputs(problem), 1, 0)))]
+
+    if all(map(np.array_equal, gradients(subject), gradients(edge), strict=True)):
+        yield (
+            "the gradient did not change with the arguments; if the backward reads what a layer "
+            "stored, give forward=lambda *args: (layer.forward(*args), None)"
+        )
+
+
 @contextmanager
 def errors_explained(subject: Subject) -> Iterator[None]:
     """A backward that expects other arguments may raise in its own code."""
@@ -42,6 +60,9 @@ def errors_explained(subject: Subject) -> Iterator[None]:
     except Exception as error:
         for note in _wrong_order(subject):
             error.add_note(note)
+        with suppress(Exception):  # the first error is the one to show
+            for note in _extra_outputs(subject):
+                error.add_note(note)
         is_plain = subject.backward and not isinstance(subject.backward, TorchBackward)
         if is_plain and any(hasattr(leaf, "detach") for leaf in jax.tree.leaves(subject.args)):
             error.add_note("a backward gets tensors as NumPy arrays; see also torch_backward")
@@ -62,10 +83,15 @@ def not_in_jax(subject: Subject) -> str:
     return "a backward gets JAX arrays if the arguments are, and with `under` must be JAX code"
 
 
+def _outputs(problem: Problem) -> list[jax.ShapeDtypeStruct]:
+    with jax.enable_x64(problem.needs_x64):
+        return jax.eval_shape(problem.flat(problem.function), *problem.arrays)
+
+
 def _for_a_cotangent_of_one(subject: Subject, check: Callable[[Subject], Report]) -> Iterator[str]:
     """The gradient of a scalar loss is often written without its cotangent."""
     problem = subject.problem()
-    outputs = jax.eval_shape(problem.flat(subject.reference), *problem.arrays)
+    outputs = _outputs(problem)
     if [output.shape for output in outputs] != [()]:
         return
     one = np.ones((), outputs[0].dtype)
@@ -75,6 +101,19 @@ def _for_a_cotangent_of_one(subject: Subject, check: Callable[[Subject], Report]
     for each in report.findings:
         if each.verdict is Verdict.FAIL:
             yield f"{each.name} is wrong for a cotangent of 1 too: {each.cause}"
+
+
+def _extra_outputs(subject: Subject) -> Iterator[str]:
+    if subject.forward is None:
+        return
+    problem = subject.problem()
+    wanted = _outputs(problem)
+    output = subject.forward(*problem.arguments(list(map(problem.native, problem.arrays))))[0]
+    if len(wanted) > (count := len(jax.tree.leaves(output))):
+        yield (
+            f"the reference returns {len(wanted)} arrays and the forward's output has {count}; "
+            "the reference must return the output alone, without the residuals"
+        )
 
 
 def _wrong_order(subject: Subject) -> Iterator[str]:

@@ -600,3 +600,31 @@ def test_annotations_may_name_what_only_a_type_checker_imports():
     x = np.linspace(-1, 1, 5, dtype="float32")
     assert check_gradient(forward, (x,), backward=backward).ok
     assert not check_gradient(forward, (x,), backward=lambda dy, x: (-backward(dy, x)[0],)).ok
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_an_edge_that_a_stored_activation_misses_is_explained(dtype):
+    x, stored = X.astype(dtype), {}
+
+    def forward(x):
+        stored["y"] = np.tanh(x)
+        return stored["y"], None
+
+    def backward(dy, *_):
+        assert dy.dtype == dtype
+        return dy * (1 - stored["y"] ** 2)
+
+    forward(x)
+    assert "did not change" in str(check_gradient(jnp.tanh, (x,), backward=backward, edges="ties"))
+    assert_gradient(jnp.tanh, (x,), forward=forward, backward=backward, edges="ties")
+
+
+def test_a_reference_that_returns_residuals_is_explained():
+    def check(backward):
+        return check_gradient(
+            lambda x: (jnp.exp(x),) * 2, (X,), forward=lambda x: (np.exp(x),) * 2, backward=backward
+        )
+
+    assert "without the residuals" in str(check(lambda dy, y, x: dy * y))
+    with pytest.raises(AttributeError, match="without the residuals"):
+        check(lambda dy, y, x: dy.T.T * y)
