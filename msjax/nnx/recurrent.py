@@ -115,11 +115,12 @@ class LSTM(nnx.Module):
     ) -> LSTM:
         """From the `state_dict` of a `torch.nn.LSTM`, as arrays or CPU tensors.
 
-        The layer takes the batch first, unless `time_major`. A `prefix` such as "rnn." picks the
+        The layer takes the batch first, unless `time_major`. A `prefix` such as "rnn" picks the
         LSTM out of a whole model's `state_dict`.
         """
         if not isinstance(state_dict, Mapping):
             raise ArgumentError(f"expected `lstm.state_dict()`, got {type(state_dict).__name__}")
+        prefix = prefix and prefix.removesuffix(".") + "."
         arrays = {
             name.removeprefix(prefix): _copied(value)
             for name, value in state_dict.items()
