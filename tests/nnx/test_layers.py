@@ -366,11 +366,11 @@ def test_one_number_is_no_window_for_images():
         layers.MaxPool(2)(jnp.ones((2, 8, 8, 3)))
 
 
-def test_an_lstm_from_a_whole_model_and_its_dropout():
+@pytest.mark.parametrize("prefix", ["rnn", "rnn."])
+def test_an_lstm_from_a_whole_model_and_its_dropout(prefix):
     lstm, x = layers.LSTM(3, 4, num_layers=2, rngs=nnx.Rngs(0)), jnp.ones((2, 5, 3))
     whole = {f"rnn.{name}": value for name, value in lstm.to_torch().items()} | {"fc.bias": x}
-    assert layers.LSTM.from_torch(whole, prefix="rnn").hidden_features
-    dropping = layers.LSTM.from_torch(whole, prefix="rnn.", dropout=0.5)
+    dropping = layers.LSTM.from_torch(whole, prefix=prefix, dropout=0.5)
     assert_close(dropping(x, deterministic=True), lstm(x))
     assert not np.allclose(dropping(x)[0], lstm(x)[0])
     with pytest.warns(UserWarning, match="between layers"):
