@@ -9,7 +9,7 @@ import numpy as np
 
 from msjax.check.cotangents import random_cotangents
 from msjax.check.diagnosis import IGNORED_COTANGENT
-from msjax.check.problem import Problem, parameter_names, signature
+from msjax.check.problem import parameter_names, signature
 from msjax.check.pytorch import TorchBackward
 from msjax.check.report import Report, Verdict
 from msjax.check.subject import Subject
@@ -43,7 +43,7 @@ def stale_state(subject: Subject, edge: Subject) -> Iterator[str]:
 
     def gradients(each: Subject) -> list[Any]:
         problem = each.problem()
-        return [*each.gradients(problem, next(random_cotangents(_outputs(problem), 1, 0)))]
+        return [*each.gradients(problem, next(random_cotangents(problem.output_types(), 1, 0)))]
 
     if all(map(np.array_equal, gradients(subject), gradients(edge), strict=True)):
         yield (
@@ -73,7 +73,7 @@ def not_in_jax(subject: Subject) -> str:
     """Which function failed on JAX's tracers, and what to do about it."""
     problem = subject.problem()
     try:
-        jax.eval_shape(problem.flat(subject.reference), *problem.arrays)
+        problem.output_types()
     except TypeError, AttributeError:
         return REFERENCE_IS_JAX
     if subject.candidate:
@@ -83,15 +83,10 @@ def not_in_jax(subject: Subject) -> str:
     return "a backward gets JAX arrays if the arguments are, and with `under` must be JAX code"
 
 
-def _outputs(problem: Problem) -> list[jax.ShapeDtypeStruct]:
-    with jax.enable_x64(problem.needs_x64):
-        return jax.eval_shape(problem.flat(problem.function), *problem.arrays)
-
-
 def _for_a_cotangent_of_one(subject: Subject, check: Callable[[Subject], Report]) -> Iterator[str]:
     """The gradient of a scalar loss is often written without its cotangent."""
     problem = subject.problem()
-    outputs = _outputs(problem)
+    outputs = problem.output_types()
     if [output.shape for output in outputs] != [()]:
         return
     one = np.ones((), outputs[0].dtype)
@@ -107,7 +102,7 @@ def _extra_outputs(subject: Subject) -> Iterator[str]:
     if subject.forward is None:
         return
     problem = subject.problem()
-    wanted = _outputs(problem)
+    wanted = problem.output_types()
     output = subject.forward(*problem.arguments(list(map(problem.native, problem.arrays))))[0]
     if len(wanted) > (count := len(jax.tree.leaves(output))):
         yield (

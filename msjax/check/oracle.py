@@ -1,11 +1,13 @@
 """The true gradient: autodiff in float64, on the CPU, whatever the default device is."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from msjax.check import rewrite
 from msjax.check.jitter import Jitter
@@ -21,13 +23,29 @@ def on_cpu(x64: bool) -> Iterator[None]:
         yield
 
 
+def _closes_over(jaxpr: Jaxpr, dtype: type, *, only_inside: bool = False) -> bool:
+    """Whether it holds a NumPy array of that dtype, or else a jaxpr inside it does."""
+    inner = (*jaxprs_in_params(equation.params) for equation in jaxpr.eqns)
+    is_held = any(isinstance(c, np.ndarray) and c.dtype == dtype for c in jaxpr.consts)
+    return (is_held and not only_inside) or any(_closes_over(each, dtype) for each in inner)
+
+
 class Oracle:
     def __init__(self, problem: Problem, reference: Callable[..., Any]) -> None:
         self._problem, self._function = problem, problem.flat(reference)
+        widens = problem.needs_x64 and jax.dtypes.canonicalize_dtype(float) != np.float64
         with on_cpu(problem.needs_x64):
-            self._forward = jax.make_jaxpr(self._function)(*problem.arrays)
+            self._forward = problem.trace(reference)
+            # While JAX has a converted copy of a NumPy array, it uses that in either x64 mode.
+            if widens and _closes_over(self._forward, np.float32):
+                del self._forward
+                jax.clear_caches()
+                gc.collect()
+                self._forward = problem.trace(reference)
             self.outputs = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in self._forward.out_avals]
             self._backward = jax.make_jaxpr(self._pull)(problem.arrays, self.outputs)
+        if widens and _closes_over(self._forward, np.float64, only_inside=True):
+            jax.clear_caches()  # or the caller's own `jit` would keep the float64 copy
         self._compiled: dict[tuple[int, bool, bool], Callable[..., Any]] = {}
 
     @property

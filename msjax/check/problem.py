@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Jaxpr
 from jax.tree_util import keystr
 from numpy.lib.array_utils import byte_bounds
 
@@ -48,7 +49,8 @@ class Problem:
         dtypes = [leaf.dtype for leaf in floats if type(leaf) is not float]
         is_wide = not dtypes or np.float64 in dtypes
         number = np.float64 if is_wide else jnp.result_type(float)
-        self.arrays = [np.asarray(leaf, number if type(leaf) is float else None) for leaf in floats]
+        # Views, since JAX remembers by its identity in which dtype it last took an array.
+        self.arrays = [np.asarray(a, number if type(a) is float else None).view() for a in floats]
         self._argument_names = names = names or parameter_names(function, len(self.args))
         self._leaf_names = [names[path[0].idx] + keystr(path[1:]) for path, _ in paths]
         self.names = [self._leaf_names[i] for i in self.positions]
@@ -95,6 +97,27 @@ class Problem:
             return [output for output in outputs if is_float(output)]
 
         return run
+
+    def trace(self, function: Callable[..., Any]) -> Jaxpr:
+        """The jaxpr of `flat(function)`, in the arguments' own dtypes."""
+        errors: list[Exception] = []
+
+        # JAX never frees a trace that raised, nor the float64 form of the arrays that it met.
+        def finishing(*arrays: Any) -> list[Any]:
+            try:
+                return self.flat(function)(*arrays)
+            except Exception as error:
+                errors.append(error)
+                return []
+
+        with jax.enable_x64(self.needs_x64):
+            jaxpr = jax.make_jaxpr(finishing)(*self.arrays)
+        if errors:
+            raise errors.pop()
+        return jaxpr
+
+    def output_types(self) -> list[Any]:
+        return self.trace(self.function).out_avals
 
     def cotangent(self, cotangents: Arrays) -> Any:
         """The cotangents in the structure of the outputs, which `flat` has seen by now."""

@@ -51,7 +51,9 @@ class TorchBackward:
             )
         pairs = [(y, w) for y, w in zip(outputs, weights, strict=True) if y.requires_grad]
         given = [lay_out(w) for _, w in pairs]
-        torch.autograd.backward([y for y, _ in pairs], given)
+        if trained := [leaf for leaf in self._floats(args) if leaf.requires_grad]:
+            # Naming the inputs spares the `grad` of what the function closes over.
+            torch.autograd.backward([y for y, _ in pairs], given, inputs=trained)
         kept = map(torch.equal, given, (w for _, w in pairs), strict=True)
         self.overwrote_cotangent |= not all(kept)
         return jax.tree.map(lambda leaf: getattr(leaf, "grad", None), args)

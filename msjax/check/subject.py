@@ -136,8 +136,7 @@ class Subject(NamedTuple):
         if narrow.needs_x64 == problem.needs_x64:
             return problem
         if self.backward or self.recorded:
-            outputs = jax.eval_shape(problem.flat(self.reference), *narrow.arrays)
-            given = self.given(problem, [np.ones(output.shape) for output in outputs])
+            given = self.given(problem, [np.ones(y.shape) for y in problem.output_types()])
             # Any other kernel must show what it does with the dtypes that it will really get.
             if not all(
                 isinstance(g, jax.Array) and g.dtype != "float64" for g in jax.tree.leaves(given)

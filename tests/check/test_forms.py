@@ -628,3 +628,31 @@ def test_a_reference_that_returns_residuals_is_explained():
     assert "without the residuals" in str(check(lambda dy, y, x: dy * y))
     with pytest.raises(AttributeError, match="without the residuals"):
         check(lambda dy, y, x: dy.T.T * y)
+
+
+@pytest.mark.parametrize("earlier", ["jit", "mistake"])
+@pytest.mark.parametrize("is_closed_over", [True, False])
+def test_float64_data_that_jax_has_seen_stays_float64(rng, earlier, is_closed_over):
+    data, w = rng.normal(size=(8, 5)), rng.normal(size=5)
+
+    def backward(dy, w, *given):
+        dz = dy / np.cosh(data @ w) ** 2
+        return data.T @ dz, *[np.outer(dz, w) for _ in given]
+
+    def forward(w, x=data):
+        return jnp.tanh(x @ w)
+
+    jitted = jax.jit(forward)
+    if earlier == "jit":
+        jitted(w)
+    else:
+        with pytest.raises(MsjaxError, match=r"jax\.numpy"):
+            check_gradient(lambda w: np.tanh(data @ w), (w,), backward=backward)
+    assert_gradient(forward, (w,) if is_closed_over else (w, data), backward=backward)
+    assert jitted(w, data).dtype == jitted(w).dtype == "float32"
+
+
+def test_a_closed_over_parameter_keeps_its_gradient(torch):
+    gain = torch.nn.Parameter(torch.tensor(2.0))
+    assert_gradient(lambda x: 2 * x, (X,), backward=torch_backward(lambda x: gain * x))
+    assert gain.grad is None
