@@ -1,6 +1,7 @@
 """A whole file, ready to be traced: its steps, its variables and its other constants."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -89,10 +90,14 @@ class Graph:
         writing = {step.node for step in writers}
         read = [*step.inputs for step in writers]
         running = writing.union(s.node for s in needed_for(self.steps, [*wanted, *read], values))
-        for step in self.steps:
-            if step.node not in running:
-                continue
+        steps = [step for step in self.steps if step.node in running]
+        unread = Counter([*wanted, *(*step.inputs for step in steps)])
+        for step in steps:
             inputs = [self._value(values, tensor) for tensor in step.inputs]
+            unread.subtract(step.inputs)
+            for tensor in step.inputs:
+                if not unread[tensor]:  # outside `jit`, every activation would stay in memory
+                    values.pop(tensor, None)
             targets = self._targets(step) if step.node in writing else {}
             for position, variable in targets.items():
                 inputs[position] = updated.get(variable, inputs[position])

@@ -1,6 +1,7 @@
 import copy
 import pickle
 import re
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import pytest
 
 import msjax
 from msjax import MsjaxError, ops
+from msjax.graph import Graph
 from tests.helpers import MODELS, ROOT, assert_close, golden_batches, model_path, normal, python
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -440,3 +442,18 @@ def test_accelerate_says_that_it_cannot_reach_linen():
     linen = pytest.importorskip("flax.linen")
     with pytest.warns(UserWarning, match="inside ToNNX"):
         layers.accelerate(nnx.bridge.ToNNX(linen.Conv(4, (3, 3)), rngs=nnx.Rngs(0)))
+
+
+def test_outside_jit_a_module_frees_its_activations(monkeypatch):
+    module, run_step, alive = layers.load(model_path("lenet_momentum")), Graph.run_step, []
+    made = weakref.WeakValueDictionary()
+
+    def counting(*arguments):
+        result = run_step(*arguments)
+        made.update({id(output): output for output in result.outputs})
+        alive.append(len(made))
+        return result
+
+    monkeypatch.setattr(Graph, "run_step", counting)
+    module(jnp.ones(module.inputs[0].shape))
+    assert max(alive) <= 4 < len(alive) / 2
