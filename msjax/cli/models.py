@@ -79,6 +79,11 @@ def train(
         if len(held_out.arrays) < len(loaded.inputs):
             raise ArgumentError("too few validation arrays; give --validation once per file")
         say(f"validating on {held_out}")
+        if str(held_out) == str(samples) and validation == data:
+            say(
+                "these are the training arrays, so overfitting will not show",
+                stderr=True,
+            )
     callbacks: list[Any] = [Checkpoint(output), *([] if decay is None else [StepDecay(decay)])]
     callbacks += [Checkpoint(best, "val_loss")] if best else []
     callbacks += [EarlyStopping(patience=patience)] if patience else []

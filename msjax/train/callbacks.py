@@ -171,21 +171,29 @@ class EarlyStopping:
     def __post_init__(self) -> None:
         self._best, self._waited = Best(self.monitor, self.mode), 0
         self._variables: dict[str, np.ndarray] = {}
+        self._start_leads = False
 
     def start(self, model: Model, validate: Callable[[], Logs]) -> None:
         """Forget any earlier `fit`, whose weights must not replace this one's."""
         self.__post_init__()
         if model.epoch and _score(validate, self.monitor) is not None:
             self(model, validate())
+            self._start_leads = True
 
     def __call__(self, model: Model, logs: Logs) -> bool:
         if self._best.is_beaten(logs):
-            self._best.value, self._waited = logs[self.monitor], 0
+            self._best.value, self._waited, self._start_leads = logs[self.monitor], 0, False
             self._variables = dict(model.variables) if self.restore else {}
             return False
         self._waited += 1
         if self._waited >= self.patience:
             model.variables.update(self._variables)
+            if self._variables and self._start_leads:
+                warnings.warn(
+                    f"no epoch beat the starting {self.monitor} of {self._best.value:.4g}, "
+                    "so the model went back to the weights that it started with",
+                    stacklevel=2,
+                )
         return self._waited >= self.patience
 
 

@@ -243,6 +243,11 @@ def test_the_best_epoch_is_kept_and_patience_ends_training(folder):
     assert best["progress"]["epoch"] == np.argmin(losses) + 1 == last["progress"]["epoch"] - 2
 
 
+def test_validating_on_the_training_arrays_is_pointed_out(folder):
+    options = "--pad", "2", "--validation", "scaled.npz", "-o", "out.ms"
+    assert "training arrays" in command("train", LENET, "scaled.npz", *options).stderr
+
+
 def test_a_loss_of_nan_fails_in_valid_json(folder):
     np.savez("nan.npz", x=np.full((10, 7), np.nan), y=np.zeros(10, int))
     result = command("eval", model_path("mlp_bn1d"), "nan.npz", "--json")

@@ -292,6 +292,15 @@ def test_early_stopping_goes_back_to_the_checkpoint(tmp_path):
     same_variables(model, msjax.load(tmp_path / "best.ms"), 0)
 
 
+def test_going_back_to_the_starting_weights_warns():
+    (x, labels), model = samples(200), load()
+    model.fit((x, labels))
+    before, options = dict(model.variables), {"validation": (x, labels)}
+    with pytest.warns(UserWarning, match="no epoch beat the starting val_loss"):
+        model.fit((x, (labels + 1) % 3), 9, callbacks=[EarlyStopping(patience=1)], **options)
+    assert all(np.array_equal(model.variables[name], before[name]) for name in before)
+
+
 @pytest.mark.parametrize("name", ["mlp_dropout", "transformer_adam"])
 def test_a_saved_file_resumes_exactly(tmp_path, name):
     data = tuple(map(np.concatenate, zip(*golden_batches(name), strict=True)))
