@@ -1,6 +1,7 @@
 """PyTorch's autograd as a backward to check."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, cast
 
 import jax
@@ -51,9 +52,8 @@ class TorchBackward:
             )
         pairs = [(y, w) for y, w in zip(outputs, weights, strict=True) if y.requires_grad]
         given = [lay_out(w) for _, w in pairs]
-        if trained := [leaf for leaf in self._floats(args) if leaf.requires_grad]:
-            # Naming the inputs spares the `grad` of what the function closes over.
-            torch.autograd.backward([y for y, _ in pairs], given, inputs=trained)
+        with _other_gradients_kept([y for y, _ in pairs], self._floats(args)):
+            torch.autograd.backward([y for y, _ in pairs], given)
         kept = map(torch.equal, given, (w for _, w in pairs), strict=True)
         self.overwrote_cotangent |= not all(kept)
         return jax.tree.map(lambda leaf: getattr(leaf, "grad", None), args)
@@ -88,6 +88,24 @@ class TorchBackward:
     def _floats(self, tree: Any) -> list[Any]:
         tensors = filter(torch.is_tensor, jax.tree.leaves(tree))
         return [tensor for tensor in tensors if tensor.is_floating_point()]
+
+
+@contextmanager
+def _other_gradients_kept(outputs: list[Any], inputs: list[Any]) -> Iterator[None]:
+    """Spare what the function closes over. `inputs=` would, but reentrant checkpoints refuse it."""
+    nodes, seen = {y.grad_fn for y in outputs}, set[Any]([None])
+    while nodes := nodes - seen:
+        seen |= nodes
+        nodes = {node for each in nodes for node, _ in each.next_functions}
+    leaves = {node.variable for node in seen if hasattr(node, "variable")}
+    kept = {leaf: leaf.grad for leaf in leaves.difference(inputs)}
+    for leaf in kept:
+        leaf.grad = None
+    try:
+        yield
+    finally:
+        for leaf, gradient in kept.items():
+            leaf.grad = gradient
 
 
 def torch_backward(function: Callable[..., Any], device: Any = "cpu") -> Callable[..., Any]:

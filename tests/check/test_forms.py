@@ -656,3 +656,9 @@ def test_a_closed_over_parameter_keeps_its_gradient(torch):
     gain = torch.nn.Parameter(torch.tensor(2.0))
     assert_gradient(lambda x: 2 * x, (X,), backward=torch_backward(lambda x: gain * x))
     assert gain.grad is None
+
+
+def test_a_reentrant_checkpoint_can_be_checked(torch):
+    checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
+    backward = torch_backward(partial(checkpoint, torch.sin, use_reentrant=True))
+    assert_gradient(jnp.sin, (X,), backward=backward)
