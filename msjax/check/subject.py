@@ -57,7 +57,17 @@ class Subject(NamedTuple):
             return report
 
     def _against_reference(self, name: str, problem: Problem, seed: int, count: int) -> Report:
-        oracle = Oracle(problem, self.reference)
+        outputs = problem.output_types()  # an error from here on is autodiff's
+        try:
+            oracle = Oracle(problem, self.reference)
+        except (ValueError, NotImplementedError) as error:  # a callback, or a `while`
+            if self.recorded:
+                raise ArgumentError(
+                    "autodiff cannot follow the reference, and finite differences need a "
+                    "backward or a candidate, not a recorded gradient"
+                ) from error
+            backward = partial(self._dense_gradients, problem, outputs)
+            return judge_by_differences(name, problem, backward, seed)
         report = self._judge(name, problem, oracle, seed, count)
         if report.ok and isinstance(self.backward, TorchBackward):
             report = self._as_autograd_may_call(self.backward, report, problem, oracle)
@@ -66,6 +76,18 @@ class Subject(NamedTuple):
         return report.with_note(
             "a custom_vjp in the reference was taken as true; to check that, give no other gradient"
         )
+
+    def _dense_gradients(self, problem: Problem, outputs: list[Any], cotangents: Arrays) -> Arrays:
+        """One array in each argument's shape, for cotangents in the dtypes of `outputs`."""
+        typed = [c.astype(y.dtype) for c, y in zip(cotangents, outputs, strict=True)]
+        try:
+            pairs = zip(self.gradients(problem, typed), problem.arrays, strict=True)
+        except MalformedGradients as error:
+            raise ArgumentError(str(error)) from None
+        dense = [np.zeros_like(array) if g is None else g for g, array in pairs]
+        if (got := [g.shape for g in dense]) != (want := [a.shape for a in problem.arrays]):
+            raise ArgumentError(f"the gradients have the shapes {got}, not {want}")
+        return dense
 
     def _as_autograd_may_call(
         self, torch: TorchBackward, passed: Report, problem: Problem, oracle: Oracle

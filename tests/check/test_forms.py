@@ -662,3 +662,32 @@ def test_a_reentrant_checkpoint_can_be_checked(torch):
     checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
     backward = torch_backward(partial(checkpoint, torch.sin, use_reentrant=True))
     assert_gradient(jnp.sin, (X,), backward=backward)
+
+
+def root_by_callback(x):
+    return jax.pure_callback(np.sqrt, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+
+def root_by_loop(x):
+    return lax.while_loop(lambda s: s[0] < 12, lambda s: (s[0] + 1, (s[1] + x / s[1]) / 2), (0, x))[
+        1
+    ]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("root", [root_by_callback, root_by_loop])
+def test_differences_judge_a_backward_where_autodiff_cannot(root, dtype):
+    x = np.linspace(1, 4, 6, dtype=dtype)
+
+    def backward(factor, dy, x):
+        assert dy.dtype == dtype
+        return factor * dy / np.sqrt(x)
+
+    assert check_gradient(root, (x,), backward=partial(backward, 0.5)).oracle == "differences"
+    assert_gradient(root, (x,), backward=partial(backward, 0.5))
+    assert_gradient(root, (x,), candidate=jnp.sqrt)
+    assert check_gradient(root, (x,), backward=partial(backward, 0.505)).verdict == "fail"
+    with pytest.raises(MsjaxError, match="not a recorded"):
+        check_gradient(root, (x,), recorded=(x, (x,)))
+    with pytest.raises(MsjaxError, match="shapes"):
+        check_gradient(root, (x,), backward=lambda dy, x: dy[:2])
