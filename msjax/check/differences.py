@@ -11,7 +11,7 @@ import numpy as np
 
 from msjax.check.cotangents import random_cotangents
 from msjax.check.problem import Arrays, Problem
-from msjax.check.report import Finding, Report, Verdict
+from msjax.check.report import Caveat, Finding, Report, Verdict
 from msjax.check.tolerance import Precision, magnitude, typical
 
 type Function = Callable[[Arrays], Arrays]
@@ -66,9 +66,7 @@ def judge_by_differences(
     for leaf, (array, got) in enumerate(zip(problem.arrays, gradients, strict=True)):
         if not array.size:
             continue
-        indices = [
-            np.unravel_index(i, array.shape) for i in rng.permutation(array.size)[:_MAX_ELEMENTS]
-        ]
+        indices = [np.unravel_index(i, array.shape) for i in _sample(array.size, rng)]
         with np.errstate(all="ignore"):
             estimates = [slope(function, arrays, cotangents, leaf, i, epsilon) for i in indices]
         want = np.array([terms.sum() for terms, _ in estimates])
@@ -100,7 +98,15 @@ def judge_by_differences(
     verdict = Verdict.worst(*(finding.verdict for finding in findings))
     if verdict is Verdict.FAIL:
         note += "; if the forward iterates to a tolerance, small errors may come from that"
+    if any(array.size > _MAX_ELEMENTS for array in arrays):
+        note = Caveat(note)
     return Report(name, verdict, tuple(findings), seed, 1, (note,), oracle="differences")
+
+
+def _sample(size: int, rng: np.random.Generator) -> np.ndarray:
+    """Flat positions, with the first and the last: between them they lie on every border."""
+    inner = 1 + rng.permutation(max(size - 2, 0))[: _MAX_ELEMENTS - 2]
+    return np.union1d(inner, [0, size - 1])
 
 
 def _widest(flat: Callable[..., Any], arrays: Arrays) -> tuple[Function, Arrays]:

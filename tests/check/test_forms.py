@@ -691,3 +691,14 @@ def test_differences_judge_a_backward_where_autodiff_cannot(root, dtype):
         check_gradient(root, (x,), recorded=(x, (x,)))
     with pytest.raises(MsjaxError, match="shapes"):
         check_gradient(root, (x,), backward=lambda dy, x: dy[:2])
+
+
+def test_a_sample_of_differences_meets_every_border_and_warns():
+    x = np.linspace(1, 4, 4000, dtype="float32").reshape(-1, 2)
+
+    def backward(kept, dy, x):
+        return np.where(np.arange(len(x))[:, None] < kept, dy / 2 / np.sqrt(x), 0)
+
+    assert not check_gradient(root_by_loop, (x,), backward=partial(backward, len(x) - 1)).ok
+    with pytest.warns(UserWarning, match="up to 400"):
+        assert_gradient(root_by_loop, (x,), backward=partial(backward, len(x)))
