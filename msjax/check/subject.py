@@ -57,10 +57,10 @@ class Subject(NamedTuple):
             return report
 
     def _against_reference(self, name: str, problem: Problem, seed: int, count: int) -> Report:
-        outputs = problem.output_types()  # an error from here on is autodiff's
         try:
             oracle = Oracle(problem, self.reference)
         except (ValueError, NotImplementedError) as error:  # a callback, or a `while`
+            outputs = problem.output_types()  # raises again if the error is the forward's own
             if self.recorded:
                 raise ArgumentError(
                     "autodiff cannot follow the reference, and finite differences need a "

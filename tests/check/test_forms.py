@@ -669,9 +669,11 @@ def root_by_callback(x):
 
 
 def root_by_loop(x):
-    return lax.while_loop(lambda s: s[0] < 12, lambda s: (s[0] + 1, (s[1] + x / s[1]) / 2), (0, x))[
-        1
-    ]
+    def newton(state):
+        count, root = state
+        return count + 1, (root + x / root) / 2
+
+    return lax.while_loop(lambda state: state[0] < 12, newton, (0, x))[1]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
