@@ -22,6 +22,8 @@ _NOT_TRACEABLE = (
     jax.errors.NonConcreteBooleanIndexError,
     jax.errors.TracerIntegerConversionError,
 )
+# JAX and PyTorch have no error class for each other's arrays, but name what they got.
+_SIGNS_OF_MIXING = "Tracer", "must be Tensor, not jax", "Got tensor(", "type <class 'torch.Tensor'>"
 
 
 def check_gradient(
@@ -91,10 +93,9 @@ def check_gradient(
             "the reference must work under jax.jit, so its shapes and its Python branches cannot "
             "depend on the arguments' values; so must a kernel, but only with `under`"
         ) from error
-    except (TypeError, AttributeError) as error:
-        # PyTorch has no error class for this, but names what it got.
-        got_jax = any(name in str(error) for name in ("Tracer", "must be Tensor, not jax"))
-        if not got_jax and not isinstance(error, jax.errors.TracerArrayConversionError):
+    except (TypeError, AttributeError, IndexError) as error:
+        is_mixed = any(sign in str(error) for sign in _SIGNS_OF_MIXING)
+        if not is_mixed and not isinstance(error, jax.errors.TracerArrayConversionError):
             raise
         raise ArgumentError(calling.not_in_jax(subject)) from error
     if report.ok and report.oracle == "itself" and candidate is None:

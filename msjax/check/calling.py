@@ -75,7 +75,7 @@ def not_in_jax(subject: Subject) -> str:
     problem = subject.problem()
     try:
         problem.output_types()
-    except TypeError, AttributeError:
+    except TypeError, AttributeError, IndexError:
         return REFERENCE_IS_JAX
     if subject.candidate:
         return "a candidate must be JAX; give other code as backward=, or by torch_backward"

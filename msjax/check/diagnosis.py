@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from msjax.check.compare import Comparison
-from msjax.check.differences import slope
+from msjax.check.differences import Differences
 from msjax.check.oracle import Oracle
 from msjax.check.problem import Problem
 from msjax.check.report import Finding, Verdict
@@ -38,7 +38,7 @@ def explain(
         return finding
     worst = max(comparisons, key=lambda comparison: comparison.wrong[leaf].sum())
     arrays = [np.array(array, np.float64) for array in problem.arrays]
-    terms, doubt = slope(oracle.value, arrays, worst.cotangents, leaf, finding.index)
+    terms, doubt = Differences(oracle.value, arrays, worst.cotangents, leaf).at(finding.index)
     got, want, bound = (
         float(field[leaf][finding.index]) for field in (worst.got, worst.want, worst.bounds)
     )
@@ -163,7 +163,7 @@ class _Evidence:
         inner = wrong
         for axis, size in enumerate(wrong.shape):
             hit = np.flatnonzero(np.moveaxis(wrong, axis, 0).reshape(size, -1).any(1))
-            for gates, order in (4, "an LSTM's i, f, g, o"), (3, "a GRU's three gates"):
+            for gates, cell in (4, "an LSTM (i, f, g, o)"), (3, "a GRU"):
                 block = size // gates
                 if (
                     size % gates == 0
@@ -171,8 +171,8 @@ class _Evidence:
                     and hit[0] // block == hit[-1] // block
                 ):
                     yield (
-                        f"one gate only{how}: block {hit[0] // block + 1} of "
-                        f"{gates} along axis {axis}, as in {order}"
+                        f"only block {hit[0] // block + 1} of {gates} along axis {axis} is "
+                        f"wrong{how}; in {cell} that would be one gate"
                     )
             if size > 2 and len(hit) == 1:
                 place = {0: "the first index, a border,", size - 1: "the last index, a border,"}

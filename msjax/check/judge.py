@@ -49,9 +49,7 @@ def judge(
     with np.errstate(all="ignore"):  # NaN and infinity are findings here, not accidents
         arrays, comparisons, settled = _wide(problem.arrays), [], set[int]()
         for cotangent, result in zip(cotangents, results, strict=True):
-            got = [
-                np.zeros_like(a) if g is None else g for a, g in zip(arrays, result, strict=True)
-            ]
+            got = dense(arrays, result)
             comparisons.append(
                 compare(oracle, arrays, _wide(cotangent), _wide(got), precision, rng, settled)
             )
@@ -117,6 +115,11 @@ def _is_visible(comparison: Comparison) -> bool:
 
 def _wide(arrays: Sequence[np.ndarray]) -> Arrays:
     return [np.asarray(array, np.float64) for array in arrays]
+
+
+def dense(arrays: Arrays, gradients: Sequence[np.ndarray | None]) -> Arrays:
+    """With zeros in place of None."""
+    return [np.zeros_like(a) if g is None else g for a, g in zip(arrays, gradients, strict=True)]
 
 
 def type_mismatches(problem: Problem, gradients: Sequence[np.ndarray | None]) -> list[Finding]:

@@ -130,6 +130,8 @@ class Problem:
 
     def gradient_leaves(self, gradients: Any) -> list[Any]:
         """One gradient per floating-point leaf, from a tuple with one per argument."""
+        if gradients is None:
+            raise MalformedGradients("the backward returns nothing")
         if len(self.args) == 1 and type(gradients) not in (tuple, list):
             gradients = (gradients,)
         expected = f"expected {len(self.args)} gradients, one per argument"
@@ -157,11 +159,11 @@ def _leaves_like(name: str, argument: Any, gradient: Any) -> list[Any]:
     if gradient is None or wanted in ([], [""]):
         return [gradient] * len(wanted)
     given = {keystr(p): g for p, g in jax.tree.leaves_with_path(gradient, lambda g: g is None)}
-    if odd := [p for p in wanted if p not in given] + [
-        p for p, g in given.items() if p not in wanted and g is not None
-    ]:
+    odd = [f"it lacks {name}{p}" for p in wanted if p not in given][:1]
+    odd += [f"it has {name}{p}" for p, g in given.items() if p not in wanted and g is not None][:1]
+    if odd:
         raise MalformedGradients(
-            f"the gradient is not structured like {name}: only one of them has {name}{odd[0]}"
+            f"the gradient is not structured like {name}: {', and '.join(odd)}"
         )
     return [given[path] for path in wanted]
 

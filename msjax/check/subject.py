@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from msjax.check.cotangents import random_cotangents
-from msjax.check.differences import judge_by_differences
 from msjax.check.judge import judge
+from msjax.check.judge_differences import judge_by_differences
 from msjax.check.oracle import Oracle
 from msjax.check.problem import Arrays, MalformedGradients, Problem, is_float, to_numpy
 from msjax.check.pytorch import TorchBackward
@@ -66,7 +66,11 @@ class Subject(NamedTuple):
                     "autodiff cannot follow the reference, and finite differences need a "
                     "backward or a candidate, not a recorded gradient"
                 ) from error
-            backward = partial(self._dense_gradients, problem, outputs)
+
+            def backward(cotangents: Arrays) -> Sequence[np.ndarray | None]:
+                pairs = zip(cotangents, outputs, strict=True)
+                return self.gradients(problem, [c.astype(output.dtype) for c, output in pairs])
+
             return judge_by_differences(name, problem, backward, seed)
         report = self._judge(name, problem, oracle, seed, count)
         if report.ok and isinstance(self.backward, TorchBackward):
@@ -76,18 +80,6 @@ class Subject(NamedTuple):
         return report.with_note(
             "a custom_vjp in the reference was taken as true; to check that, give no other gradient"
         )
-
-    def _dense_gradients(self, problem: Problem, outputs: list[Any], cotangents: Arrays) -> Arrays:
-        """One array in each argument's shape, for cotangents in the dtypes of `outputs`."""
-        typed = [c.astype(y.dtype) for c, y in zip(cotangents, outputs, strict=True)]
-        try:
-            pairs = zip(self.gradients(problem, typed), problem.arrays, strict=True)
-        except MalformedGradients as error:
-            raise ArgumentError(str(error)) from None
-        dense = [np.zeros_like(array) if g is None else g for g, array in pairs]
-        if (got := [g.shape for g in dense]) != (want := [a.shape for a in problem.arrays]):
-            raise ArgumentError(f"the gradients have the shapes {got}, not {want}")
-        return dense
 
     def _as_autograd_may_call(
         self, torch: TorchBackward, passed: Report, problem: Problem, oracle: Oracle

@@ -410,7 +410,9 @@ def test_gradients_are_matched_by_their_keys():
     params = OrderedDict(w=X, b=X[0])
     check = partial(check_gradient, lambda params: params["w"] + params["b"], (params,))
     assert check(backward=lambda dy, _: {"b": dy.sum(0), "w": dy}).ok
-    assert "one of them has params['b']" in str(check(backward=lambda dy, _: {"w": dy}))
+    assert "it lacks params['b'], and it has params['db']" in str(
+        check(backward=lambda dy, _: {"w": dy, "db": dy.sum(0)})
+    )
 
 
 def test_a_gradient_for_integers_is_said_to_be_unchecked():
@@ -691,16 +693,37 @@ def test_differences_judge_a_backward_where_autodiff_cannot(root, dtype):
     assert check_gradient(root, (x,), backward=partial(backward, 0.505)).verdict == "fail"
     with pytest.raises(MsjaxError, match="not a recorded"):
         check_gradient(root, (x,), recorded=(x, (x,)))
-    with pytest.raises(MsjaxError, match="shapes"):
-        check_gradient(root, (x,), backward=lambda dy, x: dy[:2])
+    assert "has shape (2,)" in str(check_gradient(root, (x,), backward=lambda dy, x: dy[:2]))
+    assert "returns nothing" in str(check_gradient(root, (x,), backward=lambda dy, x: None))
 
 
-def test_a_sample_of_differences_meets_every_border_and_warns():
-    x = np.linspace(1, 4, 4000, dtype="float32").reshape(-1, 2)
+@pytest.mark.parametrize("root", [root_by_callback, root_by_loop])
+def test_differences_find_one_wrong_element_among_thousands(root):
+    x = np.linspace(1, 4, 20_000, dtype="float32").reshape(-1, 8)
 
-    def backward(kept, dy, x):
-        return np.where(np.arange(len(x))[:, None] < kept, dy / 2 / np.sqrt(x), 0)
+    def backward(factor, dy, x):
+        dx = dy / 2 / np.sqrt(x)
+        dx[1234, 3] *= factor
+        return dx
 
-    assert not check_gradient(root_by_loop, (x,), backward=partial(backward, len(x) - 1)).ok
-    with pytest.warns(UserWarning, match="up to 400"):
-        assert_gradient(root_by_loop, (x,), backward=partial(backward, len(x)))
+    assert_gradient(root, (x,), backward=partial(backward, 1))
+    for factor in 0, 1.01, np.nan:
+        (found,) = check_gradient(root, (x,), backward=partial(backward, factor)).findings
+        assert (found.verdict, found.index, found.count) == ("fail", (1234, 3), 1)
+
+
+def test_differences_warn_where_kinks_leave_only_their_sample(rng):
+    x = rng.standard_normal(20_000) * (rng.random(20_000) > 0.3)
+    with pytest.warns(UserWarning, match="only 400 elements of x"):
+        assert_gradient(
+            lambda x: abs(x) * root_by_loop(jnp.ones_like(x) + 0 * x),
+            (x,),
+            backward=lambda dy, x: dy * np.sign(x),
+        )
+
+
+def test_a_reference_that_indexes_by_a_tensor_is_told_to_convert_it(torch):
+    rows = torch.tensor([0, 2])
+    for reference in lambda x: x[rows, 0], lambda x: jnp.take_along_axis(x, rows[:, None], 0):
+        with pytest.raises(MsjaxError, match=r"closes over with \.numpy"):
+            check_gradient(reference, (X,), backward=lambda dy, x: x)

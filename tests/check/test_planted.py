@@ -24,7 +24,7 @@ CAUSES = {
     "border": "only the border",
     "dw flipped": "flipped along the axes [0, 1]",
     "equality mask": "they must share it",
-    "one gate": "one gate only: block 2 of 4",
+    "one gate": "only block 2 of 4",
     "results swapped": "swapped",
 }
 
