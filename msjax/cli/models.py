@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import signal
 import warnings
 from pathlib import Path
@@ -31,7 +32,9 @@ def train(
     epochs: Annotated[int, typer.Option(min=1, help="How many more epochs to train.")] = 1,
     validation: Annotated[
         list[Path] | None,
-        typer.Option(help="Data to evaluate after each epoch; repeat it for several files."),
+        typer.Option(
+            help="Data to evaluate after each epoch, once per file; or a share, such as 0.2."
+        ),
     ] = None,
     best: Annotated[
         Path | None, typer.Option(help="Also keep the epoch of the least validation loss here.")
@@ -73,17 +76,17 @@ def train(
     if freeze:
         loaded.freeze(*freeze)
     samples = read(data, loaded.inputs, "train", scale, pad)
-    held_out = read(validation, loaded.inputs, "val", scale, pad) if validation else None
     say(f"training on {samples}")
-    if held_out:
-        if len(held_out.arrays) < len(loaded.inputs):
+    held_out: Any = _share(validation or [])
+    if held_out is not None:
+        say(f"validating on a share of {held_out:g} of them, which is held out")
+    elif validation:
+        others = read(validation, loaded.inputs, "val", scale, pad)
+        if len(held_out := others.arrays) < len(loaded.inputs):
             raise ArgumentError("too few validation arrays; give --validation once per file")
-        say(f"validating on {held_out}")
-        if str(held_out) == str(samples) and validation == data:
-            say(
-                "these are the training arrays, so overfitting will not show",
-                stderr=True,
-            )
+        say(f"validating on {others}")
+        if str(others) == str(samples) and validation == data:
+            say("these are the training arrays, so overfitting will not show", stderr=True)
     callbacks: list[Any] = [Checkpoint(output), *([] if decay is None else [StepDecay(decay)])]
     callbacks += [Checkpoint(best, "val_loss")] if best else []
     callbacks += [EarlyStopping(patience=patience)] if patience else []
@@ -93,7 +96,7 @@ def train(
         history = loaded.fit(
             samples.arrays,
             epochs,
-            validation=held_out and held_out.arrays,
+            validation=held_out,
             virtual_batch=virtual_batch,
             callbacks=callbacks,
             progress=True,
@@ -107,6 +110,13 @@ def train(
         raise typer.Exit(130) from None
     stopped = len(history["loss"]) < epochs
     say(f"saved {output}{', with the best weights, as patience ran out' * stopped}")
+
+
+def _share(validation: list[Path]) -> float | None:
+    """The number that was given in place of a file, if one was."""
+    if len(validation) != 1 or validation[0].exists():
+        return None
+    return float(validation[0].name) if re.fullmatch(r"\d*\.\d+", str(validation[0])) else None
 
 
 def evaluate(

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from msjax.errors import ArgumentError
 from msjax.graph.graph import Graph
 from msjax.graph.roles import Roles
 from msjax.graph.steps import Step, downstream, needed_for
@@ -30,8 +31,12 @@ _PRODUCTS = (
 )
 
 
-def with_bfloat16_products(graph: Graph) -> Graph:
-    """Convolutions and matrix products take bfloat16. Everything else stays as the file has it."""
+def computing_in(graph: Graph, dtype: Any) -> Graph:
+    """With convolutions and matrix products in `dtype`, and all else as the file has it."""
+    if dtype in (None, "float32", jnp.float32):
+        return graph
+    if dtype not in ("bfloat16", jnp.bfloat16):
+        raise ArgumentError(f"compute_dtype must be bfloat16 or float32, got {dtype!r}")
     return graph.with_steps(
         [s._replace(op=_in_bfloat16(s.op)) if s.kind in _PRODUCTS else s for s in graph.steps]
     )

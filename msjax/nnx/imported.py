@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from msjax import schema
 from msjax.errors import ArgumentError, DataError
-from msjax.graph import Graph, Program, export
+from msjax.graph import Graph, Program, export, precision
 from msjax.graph.batch_axes import find_batch_axes
 from msjax.graph.roles import index_bounds, indexed_table, network_variables, node_outputs
 from msjax.graph.steps import needed_for
@@ -31,6 +31,7 @@ def load(
     *,
     outputs: str | Sequence[str] = (),
     batch_axis: int | None = None,
+    compute_dtype: Any = None,
     rngs: nnx.Rngs | None = None,
 ) -> Imported:
     """The network in a training or an inference file, in eval mode.
@@ -39,12 +40,14 @@ def load(
         outputs: Return the outputs of these nodes, named as in `msjax inspect --forward`, in
             place of the predictions. The layers after them are left out.
         batch_axis: The inputs' axis that holds the samples. By default the graph tells it.
+        compute_dtype: "bfloat16" runs convolutions and matrix products in that dtype.
         rngs: For dropout; by default `nnx.Rngs(0)`.
     """
     if not isinstance(rngs, nnx.Rngs | None):
         raise ArgumentError(f"rngs must be an nnx.Rngs, got {rngs!r}")
     nodes = tuple(map(str, np.atleast_1d(outputs)))
-    return Imported(_Loaded(source, nodes), batch_axis, nnx.Rngs(0) if rngs is None else rngs)
+    program = _Loaded(source, nodes, compute_dtype)
+    return Imported(program, batch_axis, nnx.Rngs(0) if rngs is None else rngs)
 
 
 class _Loaded(Program):
@@ -53,15 +56,15 @@ class _Loaded(Program):
     It is static in the module's pytree, so two modules match only if their programs are equal.
     """
 
-    def __init__(self, source: Source, nodes: tuple[str, ...] = ()) -> None:
-        super().__init__(Graph(schema.read(source)))
-        self._nodes = nodes
+    def __init__(self, source: Source, nodes: tuple[str, ...] = (), dtype: Any = None) -> None:
+        super().__init__(precision.computing_in(Graph(schema.read(source)), dtype))
+        self._options = nodes, jnp.dtype(dtype or jnp.float32).name
         if nodes:
             ends = node_outputs(self.graph, self.roles, nodes)
             self.roles = self.roles._replace(predictions=ends)
         self.tables = {tensor: indexed_table(self.graph, tensor) for tensor in self.roles.data}
         # Not of the bytes that were read, which a pickled copy no longer has.
-        self._identity = hashlib.sha256(schema.to_bytes(self.graph.file)).digest(), nodes
+        self._identity = hashlib.sha256(schema.to_bytes(self.graph.file)).digest(), self._options
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Loaded) and self._identity == other._identity
@@ -70,7 +73,7 @@ class _Loaded(Program):
         return hash(self._identity)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Loaded, (schema.to_bytes(self.graph.file), self._nodes)
+        return _Loaded, (schema.to_bytes(self.graph.file), *self._options)
 
 
 class _Variables(nnx.Dict):
@@ -125,7 +128,17 @@ class Imported(nnx.Module):
         if use_running_average is not None:
             self.use_running_average = use_running_average
 
-    def __call__(self, *inputs: Array) -> Any:
+    def __call__(
+        self,
+        *inputs: Array,
+        deterministic: bool | None = None,
+        use_running_average: bool | None = None,
+    ) -> Any:
+        """The predictions, or a tuple of several. A mode given here holds for this call alone."""
+        if deterministic is None:
+            deterministic = self.deterministic
+        if use_running_average is None:
+            use_running_average = self.use_running_average
         specs = self.inputs
         if len(inputs) != len(specs):
             raise DataError(
@@ -134,10 +147,8 @@ class Imported(nnx.Module):
         variables = self._values()
         pairs = zip(inputs, self.program.roles.data, strict=True)
         data = [self._converted(variables, x, tensor) for x, tensor in pairs]
-        key = (
-            None if self.deterministic else jax.random.key(0) if self.rngs is None else self.rngs()
-        )
-        learns = self.learns_statistics and not self.use_running_average
+        key = None if deterministic else jax.random.key(0) if self.rngs is None else self.rngs()
+        learns = self.learns_statistics and not use_running_average
 
         def run(arrays: Any) -> Any:
             data, variables, key = arrays

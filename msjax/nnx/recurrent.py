@@ -127,9 +127,9 @@ class LSTM(nnx.Module):
             if name.startswith(prefix)
         }
         if "weight_ih_l0" not in arrays:
-            raise ArgumentError(
-                f"expected an LSTM's keys after the prefix {prefix!r}, got {list(state_dict)}"
-            )
+            found = [n.rpartition(".")[0] for n in state_dict if n.endswith("weight_ih_l0")]
+            hint = f"the prefix is one of {found}" if found else f"got {list(state_dict)}"
+            raise ArgumentError(f"expected an LSTM's keys after the prefix {prefix!r}; {hint}")
         gates, features = arrays["weight_ih_l0"].shape
         directions = 1 + ("weight_ih_l0_reverse" in arrays)
         options.setdefault("rngs", nnx.Rngs(0))
@@ -147,8 +147,8 @@ class LSTM(nnx.Module):
         expected = {name: array.shape for name, array in layer._parameters().items()}
         if expected != (got := {name: array.shape for name, array in arrays.items()}):
             raise ArgumentError(
-                f"this is no torch.nn.LSTM's state_dict: one with that weight_ih_l0 has {expected}"
-                f", and this has {got}"
+                "this is no torch.nn.LSTM's state_dict (a GRU's or an RNN's has fewer gates): "
+                f"one with that weight_ih_l0 has {expected}, and this has {got}"
             )
         for name, array in arrays.items():
             getattr(layer, name)[...] = array.astype(getattr(layer, name)[...].dtype)

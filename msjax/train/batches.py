@@ -66,6 +66,25 @@ class Batcher:
             raise DataError(f"the inputs differ in their number of samples: {', '.join(counts)}")
         return views
 
+    def held_out(self, data: Any, share: float) -> tuple[Any, Any]:
+        """Copies of most samples, and of that share of them, drawn by their number alone."""
+        if not 0 < share < 1:
+            raise DataError(f"a share of the samples lies between 0 and 1, got {share}")
+        if self.is_stream(data):
+            raise DataError("a share can be held out of arrays, but not of an iterable of batches")
+        views = self.samples(data)
+        count = len(views[0])
+        if not 0 < (held := round(share * count)) < count:
+            raise DataError(f"{count} samples are too few to hold out a share of {share}")
+        is_held = np.random.default_rng(0).permutation(count) < held
+
+        def part(mask: np.ndarray) -> tuple[np.ndarray, ...]:
+            rows = (view[mask].reshape(-1, *view.shape[2:]) for view in views)
+            pairs = zip(rows, self.axes, strict=True)
+            return tuple(np.moveaxis(array, 0, axis.position) for array, axis in pairs)
+
+        return part(~is_held), part(is_held)
+
     def chunks(
         self, data: Any, rng: np.random.Generator | None = None, group: int = 1
     ) -> Iterator[Chunk]:

@@ -17,14 +17,13 @@ from msjax.graph.roles import network_variables
 from msjax.schema import TensorSpec
 from msjax.train import evaluation
 from msjax.train.batches import Batcher, is_stream, started
+from msjax.train.broadcasts import Loss, check_broadcasts
 from msjax.train.feed import Feed
 from msjax.train.fitting import Trainer
 from msjax.train.inputs import Input
 from msjax.train.loop import Loop
 from msjax.train.metrics import Accuracy, channels_last
 from msjax.train.placement import Placement
-
-type Loss = Callable[[Any, Array], Array]
 
 
 def labelled_batcher(feed: Feed, data: Any) -> Batcher:
@@ -75,7 +74,7 @@ class FineTuning:
             )
         self.program, self.loss = program, loss
         self.optimizer = optax.with_extra_args_support(optimizer)
-        self._axes, self._shape = feed.required_axes.predictions, feed.predictions[0].shape or ()
+        self._axes, self._prediction = feed.required_axes.predictions, feed.predictions[0]
         weights, _ = network_variables(program.graph, program.roles)
         self._weights = [name for name in weights if name not in program.frozen]
         if not self._weights:
@@ -106,26 +105,13 @@ class FineTuning:
             )
             raise
 
-    def _warn_if_broadcast(self, samples: int) -> None:
-        """With as many samples as classes, a loss for one-hot rows takes indices for one row."""
-        if self._shape[1:] != (samples,):
-            return
-        try:
-            scores = jnp.zeros((samples + 1, samples))
-            jax.eval_shape(self.loss, scores, scores.argmax(1))
-        except TypeError, ValueError:
-            warnings.warn(
-                f"the loss takes class indices only because there are {samples} samples and as "
-                "many classes: pass one-hot rows, or a loss for integer labels",
-                stacklevel=5,
-            )
-
     def trainer(
         self, batcher: Batcher, group: int, placement: Placement, current: Callable[[], State]
     ) -> Trainer:
-        accuracy = _accuracy(batcher, self._shape)
-        if batcher.inputs[-1].holds_indices and len(self._axes) == 1:
-            self._warn_if_broadcast(batcher.size * group)
+        accuracy = _accuracy(batcher, self._prediction.shape or ())
+        if list(self._axes) == [batcher.axes[-1]] == [Axis(0)]:
+            targets = batcher.inputs[-1].spec
+            check_broadcasts(self.loss, self._prediction, targets, batcher.size * group)
 
         def measure(outputs: Sequence[Array], targets: Array) -> dict[str, Array]:
             loss = self._mean_loss(outputs[0] if len(outputs) == 1 else tuple(outputs), targets)

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +52,8 @@ def fit(
         raise DataError("an iterator lasts for one epoch; pass a list, or the generator function")
     callbacks, batcher = in_order(callbacks), trainer.batcher
     require_monitored(callbacks, trainer.classifies, validation is not None)
+    if isinstance(validation, Real):
+        data, validation = batcher.held_out(data, float(validation))
     with located("validation"):
         if validation is not None and not batcher.is_stream(validation):
             _require_usable(trainer, validation)

@@ -13,7 +13,7 @@ _ADVICE = {
     "batch_size": "the file has its batch size built in; virtual_batch= joins several batches",
     "learning_rate": "set model.learning_rate, or for fine_tune give it to the optimizer",
     "validation_data": "use validation=",
-    "validation_split": "hold some samples out, and pass them as validation=",
+    "validation_split": "give the share as validation=",
     "verbose": "use progress=",
 }
 _ADVICE["lr"] = _ADVICE["learning_rate"]

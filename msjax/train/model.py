@@ -59,11 +59,8 @@ def load(
     """
     file = schema.read(source)
     graph = Graph(file if backbone is None else transfer.stack(schema.read(backbone), file, joins))
-    if compute_dtype in ("bfloat16", jnp.bfloat16):
-        graph = precision.with_bfloat16_products(graph)
-    elif compute_dtype not in (None, "float32", jnp.float32):
-        raise ArgumentError(f"compute_dtype must be bfloat16 or float32, got {compute_dtype!r}")
-    return Model(Program(graph), seed=seed, batch_axis=batch_axis, mesh=mesh)
+    program = Program(precision.computing_in(graph, compute_dtype))
+    return Model(program, seed=seed, batch_axis=batch_axis, mesh=mesh)
 
 
 class Model:
@@ -267,6 +264,7 @@ class Model:
             data: A tuple of arrays of any length, a mapping of them by input name, or an iterable
                 of such batches. A last short batch is filled up with the epoch's first samples.
             validation: Data to evaluate after each epoch, as "val_loss" and "val_accuracy".
+                A share such as 0.2 holds that many samples out of `data`, always the same ones.
             shuffle: Draw a new order for arrays in each epoch. An iterable keeps its own.
             schedule: An Optax schedule, from `step` to the learning rate. The model keeps the
                 last rate that it gave.

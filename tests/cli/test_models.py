@@ -285,3 +285,8 @@ def test_inspect_knows_the_loss_and_the_rate(name, loss):
     found = summarise(msjax.schema.read(model_path(name)), ())
     rate = msjax.load(model_path(name)).learning_rate
     assert (found["losses"], found["learning_rate"]) == ([loss], rate)
+
+
+def test_validation_takes_a_share(folder):
+    result = command("train", LENET, ".", *PREPARE, "-o", "out.ms", "--validation", "0.2")
+    assert (result.returncode, "val_loss" in result.stderr) == (0, True)

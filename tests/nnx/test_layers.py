@@ -457,3 +457,22 @@ def test_outside_jit_a_module_frees_its_activations(monkeypatch):
     monkeypatch.setattr(Graph, "run_step", counting)
     module(jnp.ones(module.inputs[0].shape))
     assert max(alive) <= 4 < len(alive) / 2
+
+
+def test_an_imported_module_computes_in_bfloat16_also_after_pickling(rng):
+    path, x = model_path("mlp_bn1d"), normal(rng, 10, 7)
+    narrow = pickle.loads(pickle.dumps(msjax.nnx.load(path, compute_dtype=jnp.bfloat16)))
+    assert_close(narrow(x), msjax.load(path, compute_dtype="bfloat16").predict(x), 1e-2)
+    assert 1e-5 < abs(narrow(x) - msjax.nnx.load(path)(x)).max() < 0.1
+    assert nnx.graphdef(narrow) != nnx.graphdef(msjax.nnx.load(path))
+
+
+@pytest.mark.parametrize("name", ["mlp_bn1d", "mlp_dropout"])
+def test_an_imported_module_takes_its_modes_for_one_call(name, rng):
+    once, always = (msjax.nnx.load(model_path(name)) for _ in range(2))
+    x = normal(rng, *once.inputs[0].shape)
+    always.train()
+    trained = once(x, deterministic=False, use_running_average=False)
+    assert_close(trained, always(x))
+    assert_close(once(x), always(x, deterministic=True, use_running_average=True))
+    assert not np.allclose(trained, once(x))

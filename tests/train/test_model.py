@@ -691,3 +691,53 @@ def test_a_schedule_that_starts_near_its_end_warns():
     model.step = 1000
     with pytest.warns(UserWarning, match="near its end"):
         model.fit(samples(10), schedule=optax.cosine_decay_schedule(0.01, 100, alpha=0.001))
+
+
+@pytest.mark.parametrize("name", ["mlp_bn1d", "lstm_raw_bidir"])
+def test_a_share_for_validation_is_held_out_alike_under_every_seed(name):
+    batcher = load(name)._feed.batcher
+    columns = zip(zip(*golden_batches(name), strict=True), batcher.axes, strict=True)
+    data = tuple(np.concatenate(parts, axis.position) for parts, axis in columns)
+    kept, held = batcher.held_out(data, 0.25)
+    rows = [
+        {b"".join(map(np.ndarray.tobytes, row)) for row in zip(*batcher.samples(part), strict=True)}
+        for part in (data, kept, held)
+    ]
+    assert rows[0] - rows[2] == rows[1]
+    assert len(rows[2]) == round(len(rows[0]) / 4)
+    assert load(name, seed=5).fit(data, validation=0.25) == load(name, seed=5).fit(
+        kept, validation=held
+    )
+
+
+@pytest.mark.parametrize(
+    ("data", "share", "message"),
+    [
+        (samples(20), 20, "between 0 and 1"),
+        (samples(20), 0.01, "too few"),
+        ([samples(20)], 0.2, "iterable"),
+    ],
+)
+def test_a_share_that_cannot_be_held_out(data, share, message):
+    with pytest.raises(MsjaxError, match=message):
+        load().fit(data, validation=share)
+
+
+def test_a_loss_that_meets_every_target_with_each_sample_is_refused():
+    (x, labels), tune = samples(20), partial(load().fine_tune, optimizer=optax.sgd(0.1))
+
+    def first_score(scores, targets):
+        return (scores[:, :1] - targets) ** 2
+
+    def entropy(scores, labels):
+        return optax.softmax_cross_entropy(scores, jax.nn.one_hot(labels, scores.shape[1]))
+
+    def ranking(scores, targets):
+        return (scores[:, :1] - scores[:, 0]) * jnp.sign(targets.reshape(-1, 1) - targets.ravel())
+
+    with pytest.raises(MsjaxError, match=r"every target; pass y\[..., None\]"):
+        tune((x, x[:, 0]), loss=first_score)
+    with pytest.raises(MsjaxError, match=r"every target; pass y\[..., 0\]"):
+        tune((x, labels[:, None]), loss=entropy)
+    assert np.isfinite(tune((x, x[:, :1]), loss=first_score)["loss"])
+    assert np.isfinite(tune((x, x[:, 0]), loss=ranking)["loss"])
