@@ -10,12 +10,21 @@ from typing import Any
 import jax
 
 from msjax.check import calling, stress
+from msjax.check.numpy_forward import NumpyForward, numpy_forward
 from msjax.check.pytorch import torch_backward
 from msjax.check.report import Caveat, Finding, Report, Verdict
 from msjax.check.subject import Subject
 from msjax.errors import ArgumentError
 
-__all__ = ["Finding", "Report", "Verdict", "assert_gradient", "check_gradient", "torch_backward"]
+__all__ = [
+    "Finding",
+    "Report",
+    "Verdict",
+    "assert_gradient",
+    "check_gradient",
+    "numpy_forward",
+    "torch_backward",
+]
 
 _NOT_TRACEABLE = (
     jax.errors.ConcretizationTypeError,
@@ -46,7 +55,8 @@ def check_gradient(
     in `reference` are checked against its own forward.
 
     Args:
-        reference: A function that works under `jax.jit`. Arguments and outputs may be pytrees.
+        reference: A function that works under `jax.jit`, or one from `numpy_forward`. Arguments
+            and outputs may be pytrees.
         args: Its arguments. Those that are not floating-point get no gradient.
         backward: Any callable `backward(cotangent, *args)` that returns a tuple with one
             gradient per argument. None stands for zeros.
@@ -69,6 +79,10 @@ def check_gradient(
         raise ArgumentError("recorded arrays cannot be rerun for edges, under or shrink")
     if isinstance(reference, type):
         raise ArgumentError(calling.REFERENCE_IS_JAX)
+    if isinstance(reference, NumpyForward) and (under or not (backward or candidate or recorded)):
+        raise ArgumentError(
+            "JAX cannot transform a numpy_forward: give a gradient to check, and no `under`"
+        )
     if isinstance(backward, type):
         raise ArgumentError("backward is a class; wrap a PyTorch Function in torch_backward")
     if cotangents < 1 or seed < 0:

@@ -17,7 +17,7 @@ from msjax.check.subject import Subject
 REFERENCE_IS_JAX = (
     "the reference must be written in jax.numpy, not NumPy or PyTorch; convert a tensor that it "
     "closes over with .numpy(), and give PyTorch's function as backward=torch_backward(function). "
-    "A NumPy forward can go inside jax.pure_callback, with x.dtype as its result's dtype"
+    "With no forward in JAX, give msjax.check.numpy_forward(forward) as the reference"
 )
 
 

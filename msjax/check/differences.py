@@ -18,6 +18,11 @@ class Slope(NamedTuple):
     doubt: float
 
 
+def scales(array: np.ndarray) -> np.ndarray:
+    """For each element, the size that a step should be small beside."""
+    return np.maximum(magnitude(array), min(typical(magnitude(array)) or 1, 1))
+
+
 class Differences:
     """Of `function`, weighted by the cotangents, along one argument. It rounds by `epsilon`."""
 
@@ -32,8 +37,7 @@ class Differences:
         self._function, self._arrays, self._cotangents = function, arrays, cotangents
         self._leaf, self._epsilon = leaf, epsilon
         self._origin = np.asarray(arrays[leaf], np.float64)
-        scales = np.maximum(abs(self._origin), min(typical(magnitude(self._origin)) or 1, 1))
-        self.steps = 2.0 ** np.round(np.log2(epsilon ** (1 / 3) * scales))
+        self.steps = 2.0 ** np.round(np.log2(epsilon ** (1 / 3) * scales(self._origin)))
         self._here = self._weighted(arrays)
 
     def at(self, index: Any) -> Slope:

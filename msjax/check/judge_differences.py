@@ -5,41 +5,44 @@ disagrees is halved down to one element, so only single elements ever fail.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from msjax.check.cotangents import random_cotangents
-from msjax.check.differences import Differences, Function, Slope
+from msjax.check import widening
+from msjax.check.differences import Differences, Slope
 from msjax.check.judge import Backward, dense, type_mismatches
 from msjax.check.problem import Arrays, MalformedGradients, Problem
 from msjax.check.report import Caveat, Finding, Report, Verdict
 from msjax.check.tolerance import Precision, typical
 
 _SAMPLE, _GROUPS, _SUSPECTS = 400, 64, 3
+_FLAT = "the forward does not change with this argument, so a gradient of zeros would pass too"
+_BLURRED = "the forward's kinks, rounding or randomness hide its slope; try other arguments"
 
 
-def judge_by_differences(name: str, problem: Problem, backward: Backward, seed: int) -> Report:
+def judge_by_differences(
+    name: str, problem: Problem, backward: Backward, draw: Callable[[Arrays], Arrays], seed: int
+) -> Report:
+    """`draw` gives the cotangents for the outputs."""
+
     def report(findings: list[Finding], *notes: str) -> Report:
         verdict = Verdict.worst(*(finding.verdict for finding in findings))
         return Report(name, verdict, tuple(findings), seed, 1, notes, oracle="differences")
 
-    flat = problem.flat(problem.function)
-    outputs = flat(*map(jnp.asarray, problem.arrays))
-    cotangents, rng = next(random_cotangents(outputs, 1, seed)), np.random.default_rng(seed)
+    flat, rng = problem.flat(problem.function), np.random.default_rng(seed)
+    outputs = widening.run(flat, problem.arrays)
+    cotangents = draw(outputs)
     try:
         gradients = backward(cotangents)
     except MalformedGradients as error:
         return Report(name, Verdict.FAIL, (), seed, 1, (str(error),), oracle="differences")
     if mismatches := type_mismatches(problem, gradients):
         return report(mismatches)
-    function, arrays = _widest(flat, problem.arrays)
-    epsilon = max(float(jnp.finfo(array.dtype).eps) for array in (*arrays, *function(arrays)))
-    precision = Precision.of([array.dtype for array in (*problem.arrays, *outputs)])
+    with np.errstate(all="ignore"):
+        function, arrays, epsilon = widening.widest(flat, problem.arrays, rng)
+    # Never that of float64, which neither a difference nor a solver's tolerance reaches.
+    precision = Precision.of([np.float32, *(array.dtype for array in (*problem.arrays, *outputs))])
 
     findings, notes = [], ["autodiff cannot follow the forward, so finite differences checked it"]
     for leaf, got in enumerate(dense(problem.arrays, gradients)):
@@ -100,9 +103,9 @@ class _Gradient:
         found = _Comparison([self._got[index] for index in indices], slopes, self._precision)
         identity = name, shape, str(dtype)
         if not found.wrong.any():
-            is_clear = found.sure.mean() > 0.5 and not found.is_flat
-            verdict = Verdict.PASS if is_clear else Verdict.INCONCLUSIVE
-            return Finding(*identity, verdict, float(found.errors.max())), is_covered
+            cause = _FLAT if found.is_flat else None if found.sure.mean() > 0.5 else _BLURRED
+            verdict = Verdict.INCONCLUSIVE if cause else Verdict.PASS
+            return Finding(*identity, verdict, float(found.errors.max()), cause=cause), is_covered
         at = int(np.argmax(np.where(found.wrong, found.errors, -1)))
         count = max(round(found.wrong[: len(sample)].mean() * size), int(found.wrong.sum()))
         index = tuple(map(int, indices[at]))
@@ -133,18 +136,3 @@ class _Gradient:
             index = np.unravel_index(group, self._got.shape)
             direction = self._differences.steps[index] * self._rng.choice([-1, 1], len(group))
             yield self._got[index] @ direction, self._differences.along(index, direction)
-
-
-def _widest(flat: Callable[..., Any], arrays: Arrays) -> tuple[Function, Arrays]:
-    """The function on float64 arguments if it takes them, and compiled if it can be traced."""
-
-    def run(function: Callable[..., Any], arrays: Arrays) -> Arrays:
-        with jax.enable_x64(any(array.dtype == "float64" for array in arrays)):
-            return list(map(np.asarray, function(*map(jnp.asarray, arrays))))
-
-    wide, compiled = [np.array(array, np.float64) for array in arrays], jax.jit(flat)
-    for function, given in (compiled, wide), (flat, wide), (compiled, arrays):
-        with suppress(TypeError, ValueError, jax.errors.JaxRuntimeError):
-            run(function, given)
-            return partial(run, function), given
-    return partial(run, flat), arrays

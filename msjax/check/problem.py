@@ -12,6 +12,7 @@ from jax.extend.core import Jaxpr
 from jax.tree_util import keystr
 from numpy.lib.array_utils import byte_bounds
 
+from msjax.check.numpy_forward import NumpyForward
 from msjax.errors import ArgumentError
 
 type Arrays = list[np.ndarray]
@@ -117,6 +118,8 @@ class Problem:
         return jaxpr
 
     def output_types(self) -> list[Any]:
+        if isinstance(self.function, NumpyForward):
+            return self.flat(self.function)(*self.arrays)
         return self.trace(self.function).out_avals
 
     def cotangent(self, cotangents: Arrays) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 from msjax.check.cotangents import random_cotangents
 from msjax.check.judge import judge
 from msjax.check.judge_differences import judge_by_differences
+from msjax.check.numpy_forward import NumpyForward
 from msjax.check.oracle import Oracle
 from msjax.check.problem import Arrays, MalformedGradients, Problem, is_float, to_numpy
 from msjax.check.pytorch import TorchBackward
@@ -54,24 +55,17 @@ class Subject(NamedTuple):
             if report.ok and not (self.backward or self.recorded) and self._rule_drifts(problem):
                 note = "the output changes under differentiation: look at what the rule returns"
                 return dataclasses.replace(report.with_note(note), verdict=Verdict.FAIL)
-            return report
+        recorded = map(to_numpy, jax.tree.leaves(self.recorded and self.recorded[0]))
+        if any(c.size > 1 and is_float(c) and c.min() == c.max() != 0 for c in recorded):
+            note = "a constant cotangent hides a forgotten or permuted one: record a random one"
+            report = report.with_note(Caveat(note))
+        for leaf in problem.unchecked:
+            report = report.with_note(f"{leaf} holds no floats, so its gradient is not checked")
+        return report
 
     def _against_reference(self, name: str, problem: Problem, seed: int, count: int) -> Report:
-        try:
-            oracle = Oracle(problem, self.reference)
-        except (ValueError, NotImplementedError) as error:  # a callback, or a `while`
-            outputs = problem.output_types()  # raises again if the error is the forward's own
-            if self.recorded:
-                raise ArgumentError(
-                    "autodiff cannot follow the reference, and finite differences need a "
-                    "backward or a candidate, not a recorded gradient"
-                ) from error
-
-            def backward(cotangents: Arrays) -> Sequence[np.ndarray | None]:
-                pairs = zip(cotangents, outputs, strict=True)
-                return self.gradients(problem, [c.astype(output.dtype) for c, output in pairs])
-
-            return judge_by_differences(name, problem, backward, seed)
+        if (oracle := self._oracle(problem)) is None:
+            return self._by_differences(name, problem, seed)
         report = self._judge(name, problem, oracle, seed, count)
         if report.ok and isinstance(self.backward, TorchBackward):
             report = self._as_autograd_may_call(self.backward, report, problem, oracle)
@@ -98,7 +92,7 @@ class Subject(NamedTuple):
         oracle = None if self.by_differences else self._oracle_without_rules(problem)
         report = self._judge(name, problem, oracle, seed, count) if oracle else None
         if report is None or any(f.verdict is Verdict.INCONCLUSIVE for f in report.findings):
-            return judge_by_differences(name, problem, partial(self.gradients, problem), seed)
+            return self._by_differences(name, problem, seed)
         if rules_in(jax.make_jaxpr(problem.flat(self.reference))(*problem.arrays)):
             return report
         note = "there is no custom rule but JAX's own, so autodiff was compared with itself"
@@ -137,6 +131,16 @@ class Subject(NamedTuple):
             raise ArgumentError("forward must return a pair: (output, residuals)")
         return result[1:]
 
+    def _oracle(self, problem: Problem) -> Oracle | None:
+        if isinstance(self.reference, NumpyForward):
+            return None
+        try:
+            return Oracle(problem, self.reference)
+        except ValueError, NotImplementedError:  # a callback, or a `while`
+            pass
+        problem.output_types()  # raises again if the error is the forward's own
+        return None
+
     def _oracle_without_rules(self, problem: Problem) -> Oracle | None:
         try:
             return Oracle(problem, without_rules(self.reference, problem))
@@ -158,24 +162,27 @@ class Subject(NamedTuple):
                 return problem
         return narrow
 
+    def _cotangents(self, outputs: Sequence[Any], seed: int, count: int) -> list[Arrays]:
+        if not self.recorded:
+            return list(random_cotangents(outputs, count, seed))
+        leaves = list(filter(is_float, map(to_numpy, jax.tree.leaves(self.recorded[0]))))
+        if [leaf.shape for leaf in leaves] != (shapes := [output.shape for output in outputs]):
+            raise ArgumentError(
+                f"the recorded cotangent must be floats in the outputs' shapes, {shapes}"
+            )
+        return [leaves]
+
+    def _by_differences(self, name: str, problem: Problem, seed: int) -> Report:
+        def draw(outputs: Arrays) -> Arrays:
+            return self._cotangents(outputs, seed, 1)[0]
+
+        return judge_by_differences(name, problem, partial(self.gradients, problem), draw, seed)
+
     def _judge(self, name: str, problem: Problem, oracle: Oracle, seed: int, count: int) -> Report:
-        if self.recorded:
-            leaves = map(to_numpy, jax.tree.leaves(self.recorded[0]))
-            cotangents = [[leaf for leaf in leaves if is_float(leaf)]]
-            if [c.shape for c in cotangents[0]] != (shapes := [o.shape for o in oracle.outputs]):
-                raise ArgumentError(
-                    f"the recorded cotangent must be floats in the outputs' shapes, {shapes}"
-                )
-        else:
-            cotangents = list(random_cotangents(oracle.outputs, count, seed))
+        cotangents = self._cotangents(oracle.outputs, seed, count)
         backward = partial(self.gradients, problem)
         outputs = cache(partial(self._own_outputs, problem))
         report = judge(name, problem, oracle, backward, cotangents, seed, outputs)
-        if self.recorded and any(c.size > 1 and c.min() == c.max() != 0 for c in cotangents[0]):
-            note = "a constant cotangent hides a forgotten or permuted one: record a random one"
-            report = report.with_note(Caveat(note))
-        for leaf in problem.unchecked:
-            report = report.with_note(f"{leaf} holds no floats, so its gradient is not checked")
         wanted = oracle.value(problem.arrays) if outputs() else []
         if not any(map(_differs, outputs(), wanted, strict=False)):
             return report

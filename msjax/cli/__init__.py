@@ -11,6 +11,8 @@ from msjax.cli import inspect, models, verify
 from msjax.cli.output import complain, say
 from msjax.errors import MsjaxError
 
+_BATCH_SIZE = "a file has its batch size built in; `train --virtual-batch` joins several batches"
+
 app = typer.Typer(
     help="MindSpore Lite's training operators on JAX.",
     add_completion=False,
@@ -58,5 +60,6 @@ def main() -> None:
     except OSError as error:
         complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except typer.TyperException as error:
-        complain(error.format_message())
+        is_batch_size = getattr(error, "option_name", None) == "--batch-size"
+        complain(_BATCH_SIZE if is_batch_size else error.format_message())
     sys.exit(2)

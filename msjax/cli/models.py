@@ -75,6 +75,7 @@ def train(
         loaded.learning_rate = learning_rate
     if freeze:
         loaded.freeze(*freeze)
+        say(f"froze {len(loaded.program.frozen)} of {len(loaded.variables)} variables")
     samples = read(data, loaded.inputs, "train", scale, pad)
     say(f"training on {samples}")
     held_out: Any = _share(validation or [])
@@ -116,7 +117,7 @@ def _share(validation: list[Path]) -> float | None:
     """The number that was given in place of a file, if one was."""
     if len(validation) != 1 or validation[0].exists():
         return None
-    return float(validation[0].name) if re.fullmatch(r"\d*\.\d+", str(validation[0])) else None
+    return float(validation[0].name) if re.fullmatch(r"\d*\.?\d+", str(validation[0])) else None
 
 
 def evaluate(

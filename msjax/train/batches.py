@@ -25,6 +25,12 @@ class Chunk(NamedTuple):
     samples: int
 
 
+class Share(tuple[np.ndarray, ...]):
+    """Some samples of each array, with the `numbers` that they have in the whole."""
+
+    numbers: np.ndarray
+
+
 def is_stream(data: Any, inputs: int) -> bool:
     """Whether `data` is an iterable of batches, and not the whole arrays for that many inputs."""
     if isinstance(data, Mapping) or hasattr(data, "shape"):
@@ -66,7 +72,7 @@ class Batcher:
             raise DataError(f"the inputs differ in their number of samples: {', '.join(counts)}")
         return views
 
-    def held_out(self, data: Any, share: float) -> tuple[Any, Any]:
+    def held_out(self, data: Any, share: float) -> tuple[Share, Share]:
         """Copies of most samples, and of that share of them, drawn by their number alone."""
         if not 0 < share < 1:
             raise DataError(f"a share of the samples lies between 0 and 1, got {share}")
@@ -78,10 +84,12 @@ class Batcher:
             raise DataError(f"{count} samples are too few to hold out a share of {share}")
         is_held = np.random.default_rng(0).permutation(count) < held
 
-        def part(mask: np.ndarray) -> tuple[np.ndarray, ...]:
+        def part(mask: np.ndarray) -> Share:
             rows = (view[mask].reshape(-1, *view.shape[2:]) for view in views)
             pairs = zip(rows, self.axes, strict=True)
-            return tuple(np.moveaxis(array, 0, axis.position) for array, axis in pairs)
+            result = Share(np.moveaxis(array, 0, axis.position) for array, axis in pairs)
+            result.numbers = np.flatnonzero(mask)
+            return result
 
         return part(~is_held), part(is_held)
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from msjax.graph.values import holds_bytes
-from msjax.train.batches import Batcher
+from msjax.train.batches import Batcher, Share
 
 _SAMPLED_IMAGES = 256
 
@@ -15,9 +15,10 @@ def not_finite(batcher: Batcher, data: Any) -> str | None:
     for name, view in _views(batcher, data):
         others = tuple(range(1, view.ndim))
         if (bad := np.flatnonzero(~np.isfinite([view.min(others), view.max(others)]).all(0))).size:
+            first = data.numbers[bad[0]] if isinstance(data, Share) else bad[0]
             return (
                 f"input {name!r} has NaN or infinity in {bad.size:,} of its samples, "
-                f"first in sample {bad[0]}"
+                f"first in sample {first}"
             )
     return None
 

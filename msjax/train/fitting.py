@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import cache
 from numbers import Real
 from typing import Any, NamedTuple
@@ -52,9 +53,9 @@ def fit(
         raise DataError("an iterator lasts for one epoch; pass a list, or the generator function")
     callbacks, batcher = in_order(callbacks), trainer.batcher
     require_monitored(callbacks, trainer.classifies, validation is not None)
-    if isinstance(validation, Real):
+    if is_share := isinstance(validation, Real):
         data, validation = batcher.held_out(data, float(validation))
-    with located("validation"):
+    with nullcontext() if is_share else located("validation"):
         if validation is not None and not batcher.is_stream(validation):
             _require_usable(trainer, validation)
     if validation is not None and (cause := data_faults.only_unscaled(batcher, validation, data)):

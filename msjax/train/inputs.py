@@ -102,7 +102,7 @@ class Input(NamedTuple):
             fix = "; it looks channels-first, so transpose it with (0, 2, 3, 1)"
         elif len(want) == 4 and len(got) in (3, 4) and (have := [*got, 1][3]) != want[3]:
             fix = f"; the model's images have {want[3]} channels, and these have {have}"
-            fix += self.advice * (have == 1)
+            fix += (self.advice or f"; repeat grey ones {want[3]} times") * (have == 1)
         elif len(want) == 4 and len(got) in (3, 4) and all(np.less(got[1:3], want[1:3])):
             fix = f"; pad (--pad) or resize the images to {'x'.join(map(str, want[1:3]))}"
         shown = ", ".join("N" if size < 0 else str(size) for size in want)

@@ -691,8 +691,8 @@ def test_differences_judge_a_backward_where_autodiff_cannot(root, dtype):
     assert_gradient(root, (x,), backward=partial(backward, 0.5))
     assert_gradient(root, (x,), candidate=jnp.sqrt)
     assert check_gradient(root, (x,), backward=partial(backward, 0.505)).verdict == "fail"
-    with pytest.raises(MsjaxError, match="not a recorded"):
-        check_gradient(root, (x,), recorded=(x, (x,)))
+    assert_gradient(root, (x,), recorded=(x, (backward(0.5, x, x),)))
+    assert not check_gradient(root, (x,), recorded=(x, (x,))).ok
     assert "has shape (2,)" in str(check_gradient(root, (x,), backward=lambda dy, x: dy[:2]))
     assert "returns nothing" in str(check_gradient(root, (x,), backward=lambda dy, x: None))
 

@@ -87,6 +87,7 @@ def test_a_terminated_training_is_saved(folder):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        (("train", LENET, ".", "-o", "out.ms", "--batch-size", "64"), "--virtual-batch"),
         (("inspect", "absent.ms"), "absent.ms: No such file"),
         (("export", LENET), "Missing option"),
         (("export", LENET, "-o", "t10k-labels.idx1-ubyte"), "pass --force"),

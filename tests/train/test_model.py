@@ -741,3 +741,11 @@ def test_a_loss_that_meets_every_target_with_each_sample_is_refused():
         tune((x, labels[:, None]), loss=entropy)
     assert np.isfinite(tune((x, x[:, :1]), loss=first_score)["loss"])
     assert np.isfinite(tune((x, x[:, 0]), loss=ranking)["loss"])
+
+
+@pytest.mark.parametrize("row", [17, 18, 19])
+def test_a_nan_is_named_by_its_row_in_the_whole_data(row):
+    x, labels = samples(40)
+    x[row, 0] = np.nan
+    with pytest.raises(MsjaxError, match=f"first in sample {row}\\b"):
+        load().fit((x, labels), validation=0.5)

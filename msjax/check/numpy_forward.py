@@ -1,0 +1,30 @@
+"""A reference that JAX cannot trace, such as NumPy or C code."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+
+class NumpyForward:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())  # a report takes its names from it
+        self._function = function
+
+    def __call__(self, *args: Any) -> Any:
+        def copied(leaf: Any) -> Any:
+            return np.array(leaf, order="C") if hasattr(leaf, "shape") else leaf
+
+        outputs = self._function(*jax.tree.map(copied, args))
+        return jax.tree.map(np.array, outputs)  # it may reuse its buffers
+
+
+def numpy_forward(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A `reference` from NumPy or C code, which finite differences then stand in for.
+
+    `function` gets the check's arguments with their arrays as contiguous NumPy copies. It is
+    tried on float64 ones too, and those are used only if its results stay the same.
+    """
+    return NumpyForward(function)

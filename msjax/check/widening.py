@@ -1,0 +1,73 @@
+"""Runs a forward as exactly as it allows, and measures how exact that is."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from msjax.check.differences import Function, scales
+from msjax.check.problem import Arrays
+from msjax.check.tolerance import magnitude, typical
+
+_NOISE_STEP, _NOISE_POINTS = 2.0**-20, 9
+
+
+class Widened(NamedTuple):
+    """`function(arrays)` is rounded by `epsilon`."""
+
+    function: Function
+    arrays: Arrays
+    epsilon: float
+
+
+def run(flat: Callable[..., Any], arrays: Arrays) -> Arrays:
+    """The outputs for these very dtypes."""
+    with jax.enable_x64(any(array.dtype == "float64" for array in arrays)):
+        return list(map(np.asarray, flat(*map(jnp.asarray, arrays))))
+
+
+def widest(flat: Callable[..., Any], arrays: Arrays, rng: np.random.Generator) -> Widened:
+    """On float64 arguments if they give the same results, and compiled if it can be traced."""
+    wanted, compiled = run(flat, arrays), jax.jit(flat)
+    wide = [np.array(array, np.float64) for array in arrays]
+    for function, given in (compiled, wide), (flat, wide), (compiled, arrays):
+        with suppress(Exception):  # it has worked as it was given, and may refuse anything else
+            if all(map(_is_near, run(function, given), wanted, strict=True)):
+                break
+    else:
+        function, given = flat, arrays
+    forward = partial(run, function)
+    epsilon = max(float(jnp.finfo(array.dtype).eps) for array in (*given, *forward(given)))
+    if epsilon < (single := float(np.finfo(np.float32).eps)):
+        epsilon = min(max(_noise(forward, given, rng), epsilon), single)
+    return Widened(forward, given, epsilon)
+
+
+def _is_near(got: np.ndarray, want: np.ndarray) -> bool:
+    """C code that reads float64 buffers as float32 gives no error, only other numbers."""
+    share = float(jnp.finfo(want.dtype).eps) ** 0.25
+    got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+    slack = share * magnitude(want).max(initial=0)
+    return got.shape == want.shape and np.allclose(got, want, 0, slack, equal_nan=True)
+
+
+def _noise(function: Function, arrays: Arrays, rng: np.random.Generator) -> float:
+    """The outputs' relative rounding, since float64 results may come from float32 arithmetic.
+
+    Over steps this short, a smooth function's fourth differences hold nothing else.
+    """
+    steps = [_NOISE_STEP * scales(a) * rng.uniform(0.5, 1.5, a.shape) for a in arrays]
+    results = (
+        function([np.asarray(a + count * step) for a, step in zip(arrays, steps, strict=True)])
+        for count in range(1, _NOISE_POINTS + 1)
+    )
+    noises = [0.0]
+    for values in map(np.stack, zip(*results, strict=True)):
+        if size := typical(magnitude(values)):
+            # A quantile, since a few elements may cross a kink.
+            noises.append(np.quantile(magnitude(np.diff(values, 4, 0)), 0.8) / size)
+    return float(max(noises))

@@ -1,0 +1,74 @@
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from msjax import MsjaxError, assert_gradient, check_gradient
+from msjax.check import numpy_forward
+
+X = np.random.default_rng(0).standard_normal((6, 5)).astype("float32")
+
+
+def in_place(x):
+    return np.sin(x, out=x)
+
+
+def narrow_inside(x):
+    return np.sin(x.astype("float32")).astype(x.dtype)
+
+
+def partly_narrow(x):
+    return (np.sin(x) + np.sin(x).astype("float32")) / 2
+
+
+def as_float_pointers(x):
+    y = np.zeros_like(x)
+    y.ravel().view("float32")[: x.size] = np.sin(x.ravel().view("float32")[: x.size])
+    return y
+
+
+def strictly_typed(x):
+    return np.sin(x.astype("float32", casting="no"))
+
+
+@pytest.mark.parametrize(
+    "forward", [in_place, narrow_inside, partly_narrow, as_float_pointers, strictly_typed]
+)
+def test_a_forward_is_judged_at_the_precision_that_it_has(forward):
+    def backward(factor, dy, x):
+        return factor * dy * np.cos(x)
+
+    assert_gradient(numpy_forward(forward), (X,), backward=partial(backward, 1))
+    report = check_gradient(numpy_forward(forward), (X,), backward=partial(backward, 1.005))
+    assert (report.name, report.verdict) == (forward.__name__, "fail")
+
+
+def test_float64_reaches_a_forward_and_a_backward_that_are_given_it():
+    def forward(params, rows):
+        assert params["w"].dtype == "float64"
+        return float(np.sin(params["w"][rows]).sum())
+
+    def backward(accumulate, dy, params, rows):
+        assert dy.dtype == "float64"
+        dw, terms = np.zeros_like(params["w"]), dy * np.cos(params["w"][rows])
+        np.add.at(dw, rows, terms) if accumulate else dw.__setitem__(rows, terms)
+        return {"w": dw}, None
+
+    check = partial(check_gradient, numpy_forward(forward), ({"w": np.float64(X)}, [0, 2, 2]))
+    assert check(backward=partial(backward, True), edges=["ties", "zeros"]).ok
+    assert check(backward=partial(backward, False)).findings[0].index[0] == 2
+
+
+def test_a_failure_shrinks_and_a_flat_forward_is_named():
+    assert "x[:1, :1]" in str(
+        check_gradient(numpy_forward(in_place), (X,), candidate=jnp.cos, shrink=True)
+    )
+    flat = check_gradient(numpy_forward(np.sign), (X,), backward=lambda dy, x: 0 * x)
+    assert "does not change with this argument" in str(flat)
+
+
+@pytest.mark.parametrize("options", [{}, {"candidate": jnp.sin, "under": ["jit"]}])
+def test_what_needs_jax_is_refused(options):
+    with pytest.raises(MsjaxError, match="cannot transform"):
+        check_gradient(numpy_forward(np.sin), (X,), **options)
