@@ -33,16 +33,18 @@ class Differences:
         cotangents: Arrays,
         leaf: int,
         epsilon: float = 2.0**-52,
+        stretch: float = 1,
     ) -> None:
         self._function, self._arrays, self._cotangents = function, arrays, cotangents
         self._leaf, self._epsilon = leaf, epsilon
         self._origin = np.asarray(arrays[leaf], np.float64)
-        self.steps = 2.0 ** np.round(np.log2(epsilon ** (1 / 3) * scales(self._origin)))
+        self.steps = stretch * 2.0 ** np.round(np.log2(epsilon ** (1 / 3) * scales(self._origin)))
         self._here = self._weighted(arrays)
+        self._largest = magnitude(self._here).max(initial=0)
 
-    def at(self, index: Any) -> Slope:
-        """One element of the gradient."""
-        step = self.steps[index]
+    def at(self, index: Any, stretch: float = 1) -> Slope:
+        """One element of the gradient, by that multiple of the usual step."""
+        step = self.steps[index] * stretch
         terms, doubt = self.along(index, step)
         return Slope(terms / step, doubt / step)
 
@@ -60,7 +62,8 @@ class Differences:
         # The one-sided estimates part at a kink, and wherever the step is too long.
         left = (3 * here - 4 * back + far_back).sum() / 2
         right = -(3 * here - 4 * ahead + far_ahead).sum() / 2
-        rounding = 4 * self._epsilon * np.linalg.norm(here[ahead != back])
+        # An output may also have moved by less than it can show.
+        rounding = self._epsilon * (4 * np.linalg.norm(here[ahead != back]) + self._largest)
         return Slope(terms, float(abs(left - terms.sum()) + abs(right - terms.sum()) + rounding))
 
     def _weighted(self, arrays: Arrays) -> np.ndarray:

@@ -4,8 +4,8 @@ A sample of elements is checked one by one. The others are moved in groups, and 
 disagrees is halved down to one element, so only single elements ever fail.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,11 +14,16 @@ from msjax.check.differences import Differences, Slope
 from msjax.check.judge import Backward, dense, type_mismatches
 from msjax.check.problem import Arrays, MalformedGradients, Problem
 from msjax.check.report import Caveat, Finding, Report, Verdict
-from msjax.check.tolerance import Precision, typical
+from msjax.check.tolerance import Precision, magnitude, typical
 
 _SAMPLE, _GROUPS, _SUSPECTS = 400, 64, 3
+_OTHER_STEPS = 1 / 8, 1 / 64, 8
+_FACTORS = 0.57, 0.63, 0.71, 0.77, 0.83, 0.91
 _FLAT = "the forward does not change with this argument, so a gradient of zeros would pass too"
-_BLURRED = "the forward's kinks, rounding or randomness hide its slope; try other arguments"
+_BLURRED = (
+    "the forward's rounding, kinks or randomness hide its slope: compute it in float64, "
+    "on a smaller shape, or without its last sum"
+)
 
 
 def judge_by_differences(
@@ -39,100 +44,131 @@ def judge_by_differences(
         return Report(name, Verdict.FAIL, (), seed, 1, (str(error),), oracle="differences")
     if mismatches := type_mismatches(problem, gradients):
         return report(mismatches)
-    with np.errstate(all="ignore"):
-        function, arrays, epsilon = widening.widest(flat, problem.arrays, rng)
     # Never that of float64, which neither a difference nor a solver's tolerance reaches.
     precision = Precision.of([np.float32, *(array.dtype for array in (*problem.arrays, *outputs))])
 
     findings, notes = [], ["autodiff cannot follow the forward, so finite differences checked it"]
-    for leaf, got in enumerate(dense(problem.arrays, gradients)):
-        if not got.size:
-            continue
-        argument = problem.names[leaf]
-        with np.errstate(all="ignore"):
-            differences = Differences(function, arrays, cotangents, leaf, epsilon)
-            gradient = _Gradient(differences, np.asarray(got, np.float64), precision, rng)
-            finding, is_covered = gradient.finding(argument, problem.arrays[leaf].dtype)
-        findings.append(finding)
-        if finding.verdict is Verdict.FAIL and got.size > _SAMPLE:
-            notes.append(f"the count for {argument} is an estimate from {_SAMPLE} elements")
-        elif finding.verdict.ok and not is_covered:
-            reason = "kinks or rounding blur the others, so check a small shape too"
-            notes.append(Caveat(f"only {_SAMPLE} elements of {argument} were checked: {reason}"))
+    with np.errstate(all="ignore"):
+        function, arrays, epsilon = widening.widest(flat, problem.arrays, rng)
+        gots = [np.asarray(got, np.float64) for got in dense(problem.arrays, gradients)]
+        noises = _rounding(backward, cotangents, gots, precision)
+        for leaf, argument in enumerate(problem.names):
+            if not gots[leaf].size:
+                continue
+            for stretch in 1, 16:  # a loss over many elements is large beside its slopes
+                differences = Differences(function, arrays, cotangents, leaf, epsilon, stretch)
+                gradient = _Gradient(differences, gots[leaf], noises[leaf], precision, rng)
+                finding, is_covered = gradient.finding(argument, problem.arrays[leaf].dtype)
+                if finding.cause != _BLURRED:
+                    break
+            findings.append(finding)
+            if finding.verdict.ok and not is_covered:
+                few = f"only {_SAMPLE} elements of {argument} were checked"
+                notes.append(Caveat(f"{few}: kinks or rounding blur the others"))
     if any(finding.verdict is Verdict.FAIL for finding in findings):
+        notes.append(f"the counts are estimates, from up to {_SAMPLE} elements")
         notes.append("if the forward iterates to a tolerance, small errors may come from that")
     return report(findings, *notes)
 
 
-class _Comparison:
-    """What a backward gave for several slopes, beside their estimates."""
+def _rounding(backward: Backward, cotangents: Arrays, got: Arrays, precision: Precision) -> Arrays:
+    """The backward's own rounding, which is large where its terms cancel.
 
-    def __init__(self, got: Any, slopes: list[Slope], precision: Precision) -> None:
-        self.got, self.want = np.array(got), np.array([terms.sum() for terms, _ in slopes])
-        sizes = np.array([np.linalg.norm(terms) for terms, _ in slopes])
-        doubts, scales = np.array([doubt for _, doubt in slopes]), sizes + typical(sizes)
-        self.bounds = doubts + precision.of_terms * scales + precision.tiny
+    A gradient is linear in the cotangents, so scaling those changes nothing else. The limit
+    is for a backward that is not.
+    """
+    noises = list(map(np.zeros_like, got))
+    for factor in _FACTORS:
+        scaled = dense(got, backward([np.asarray(c * factor, c.dtype) for c in cotangents]))
+        for noise, each, other in zip(noises, got, scaled, strict=True):
+            np.maximum(noise, magnitude(np.float64(other) / factor - each), out=noise)
+    largest = [magnitude(each).max(initial=0) for each in got]
+    # In half precision the saved activations are rounded too, and alike in every call.
+    saved = precision.epsilon * (precision.dtype.itemsize <= 2)
+    limit = precision.of_terms * max(largest, default=0)
+    return [n.clip(saved * size, limit) for n, size in zip(noises, largest, strict=True)]
+
+
+class _Probe(NamedTuple):
+    """What the backward gave for one slope, that value's own rounding, and the estimate."""
+
+    got: float
+    noise: float
+    slope: Slope
+
+
+class _Comparison:
+    def __init__(self, probes: list[_Probe], precision: Precision) -> None:
+        self.got, noises = np.array([probe[:2] for probe in probes]).T
+        self.want = np.array([probe.slope.terms.sum() for probe in probes])
+        sizes = np.array([np.linalg.norm(probe.slope.terms) for probe in probes])
+        doubts, scales = np.array([probe.slope.doubt for probe in probes]), sizes + typical(sizes)
+        self.bounds = doubts + 2 * noises + precision.of_terms * scales + precision.tiny
         distances = np.nan_to_num(abs(self.got - self.want), nan=np.inf, posinf=np.inf)
         self.excess = np.where(np.isfinite(self.bounds), distances / self.bounds, 0)
-        self.sure, self.wrong = doubts <= 0.01 * scales, self.excess > 1
-        self.errors = np.where(self.sure | self.wrong, distances / np.where(scales, scales, 1), 0)
+        self.errors = distances / np.where(scales, scales, 1)
+        self.wrong = self.excess > 1
+        # A saturated function has a few large slopes among many that vanish.
+        large = sizes + max(typical(sizes), np.quantile(magnitude(sizes), 0.9))
+        self.sure = doubts + noises <= max(0.01, 2 * precision.of_terms) * large
         self.is_flat = not sizes.any()
 
 
-class _Gradient:
+class _Gradient(NamedTuple):
     """One argument's gradient. Positions are flat."""
 
-    def __init__(
-        self,
-        differences: Differences,
-        got: np.ndarray,
-        precision: Precision,
-        rng: np.random.Generator,
-    ) -> None:
-        self._differences, self._got, self._precision, self._rng = differences, got, precision, rng
+    differences: Differences
+    got: np.ndarray
+    noise: np.ndarray
+    precision: Precision
+    rng: np.random.Generator
 
     def finding(self, name: str, dtype: np.dtype) -> tuple[Finding, bool]:
         """Also whether the elements outside the sample could be told from their neighbours."""
-        shape, size = self._got.shape, self._got.size
+        shape, size = self.got.shape, self.got.size
         # Between them, the first and the last element lie on every border.
-        order = np.array([*{0, size - 1}, *(1 + self._rng.permutation(max(size - 2, 0)))])
+        order = np.array([*{0, size - 1}, *(1 + self.rng.permutation(max(size - 2, 0)))])
         sample, others = np.split(order, [_SAMPLE])
         suspects, is_covered = self._search(others) if others.size else ([], True)
         indices = [np.unravel_index(position, shape) for position in (*sample, *suspects)]
-        slopes = list(map(self._differences.at, indices))
-        found = _Comparison([self._got[index] for index in indices], slopes, self._precision)
-        identity = name, shape, str(dtype)
-        if not found.wrong.any():
-            cause = _FLAT if found.is_flat else None if found.sure.mean() > 0.5 else _BLURRED
-            verdict = Verdict.INCONCLUSIVE if cause else Verdict.PASS
-            return Finding(*identity, verdict, float(found.errors.max()), cause=cause), is_covered
-        at = int(np.argmax(np.where(found.wrong, found.errors, -1)))
-        count = max(round(found.wrong[: len(sample)].mean() * size), int(found.wrong.sum()))
-        index = tuple(map(int, indices[at]))
-        worst = float(found.got[at]), float(found.want[at]), float(found.bounds[at])
-        error = float(found.errors[at])
-        return Finding(*identity, Verdict.FAIL, error, count, index, *worst), is_covered
+        probes = [_Probe(self.got[i], self.noise[i], self.differences.at(i)) for i in indices]
+        found, identity = _Comparison(probes, self.precision), (name, shape, str(dtype))
+        for at in np.argsort(-found.errors):
+            if found.wrong[at] and self._is_confirmed(indices[at], found.want[at]):
+                count = max(round(found.wrong[: len(sample)].mean() * size), int(found.wrong.sum()))
+                index, error = tuple(map(int, indices[at])), float(found.errors[at])
+                worst = float(found.got[at]), float(found.want[at]), float(found.bounds[at])
+                return Finding(*identity, Verdict.FAIL, error, count, index, *worst), is_covered
+        clear = found.sure & ~found.wrong
+        cause = _FLAT if found.is_flat else None if clear.mean() > 0.5 else _BLURRED
+        verdict = Verdict.INCONCLUSIVE if cause else Verdict.PASS
+        error = float(found.errors.max(initial=0, where=clear & (found.bounds < abs(found.want))))
+        return Finding(*identity, verdict, error, cause=cause), is_covered
+
+    def _is_confirmed(self, index: Any, want: float) -> bool:
+        """Whether no other step sides with the backward, as one does beside a pole or a kink."""
+        others = (self.differences.at(index, stretch).terms.sum() for stretch in _OTHER_STEPS)
+        return not any(abs(other - self.got[index]) < abs(other - want) for other in others)
 
     def _search(self, positions: np.ndarray) -> tuple[list[int], bool]:
         """The likeliest wrong elements, and whether most groups had a clear slope."""
         groups = np.array_split(positions, min(_GROUPS, len(positions)))
-        found = self._together(groups)
+        found = self._compared(groups)
         worst = (groups[i] for i in np.argsort(-found.excess)[:_SUSPECTS] if found.wrong[i])
         return list(map(self._narrowed, worst)), bool(found.sure.mean() > 0.9)
 
     def _narrowed(self, group: np.ndarray) -> int:
         while len(group) > 1:
             halves = np.array_split(group, 2)
-            group = halves[np.argmax(self._together(halves).excess)]
+            group = halves[np.argmax(self._compared(halves).excess)]
         return int(group[0])
 
-    def _together(self, groups: list[np.ndarray]) -> _Comparison:
-        got, slopes = zip(*self._directed(groups), strict=True)
-        return _Comparison(got, list(slopes), self._precision)
+    def _compared(self, groups: list[np.ndarray]) -> _Comparison:
+        return _Comparison(list(map(self._together, groups)), self.precision)
 
-    def _directed(self, groups: list[np.ndarray]) -> Iterator[tuple[float, Slope]]:
+    def _together(self, group: np.ndarray) -> _Probe:
         """Random signs keep a group's errors from cancelling."""
-        for group in groups:
-            index = np.unravel_index(group, self._got.shape)
-            direction = self._differences.steps[index] * self._rng.choice([-1, 1], len(group))
-            yield self._got[index] @ direction, self._differences.along(index, direction)
+        index = np.unravel_index(group, self.got.shape)
+        direction = self.differences.steps[index] * self.rng.choice([-1, 1], len(group))
+        noise = float(np.linalg.norm(self.noise[index] * direction))
+        return _Probe(self.got[index] @ direction, noise, self.differences.along(index, direction))

@@ -86,10 +86,10 @@ def test_finite_differences_go_with_every_variant(forward):
     assert "second order: FAIL" in str(check_gradient(first_order_only, (X[0],), **options))
 
 
-def test_finite_differences_trace_the_forward_a_few_times_only():
+def test_finite_differences_do_not_trace_the_forward_for_each_element():
     calls = []
     assert_gradient(with_rule(lambda x: calls.append(1) or by_loop(x), jnp.cos), (X,))
-    assert len(calls) < 10
+    assert len(calls) < X.size
 
 
 def test_finite_differences_take_a_forward_that_cannot_be_traced():

@@ -72,3 +72,30 @@ def test_a_failure_shrinks_and_a_flat_forward_is_named():
 def test_what_needs_jax_is_refused(options):
     with pytest.raises(MsjaxError, match="cannot transform"):
         check_gradient(numpy_forward(np.sin), (X,), **options)
+
+
+def peaked_softmax(x):
+    weights = np.exp(8 * (x - x.max(1, keepdims=True)))
+    return weights / weights.sum(1, keepdims=True)
+
+
+def peaked_softmax_grad(dy, x):
+    y = peaked_softmax(x)
+    return 8 * y * (dy - (dy * y).sum(1, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    ("forward", "backward"),
+    [
+        (peaked_softmax, peaked_softmax_grad),
+        (lambda x: peaked_softmax(np.float32(x)), peaked_softmax_grad),
+        (lambda x: np.cosh(np.float32(x)).mean(), lambda dy, x: dy * np.sinh(x) / x.size),
+        (lambda x: np.log(abs(np.float32(x))), lambda dy, x: dy / x),
+    ],
+)
+def test_cancellation_poles_and_long_sums_raise_no_alarm_and_hide_no_error(forward, backward):
+    x = np.random.default_rng(0).standard_normal((20, 30)).astype("float32")
+    check = partial(check_gradient, numpy_forward(forward), (x,))
+    assert check(backward=backward).ok
+    assert check(backward=lambda dy, x: 1.02 * backward(dy, x)).verdict == "fail"
+    assert check(backward=lambda dy, x: backward(np.ones_like(dy), x)).verdict == "fail"
