@@ -11,7 +11,7 @@ import jax
 
 from msjax.check import calling, stress
 from msjax.check.numpy_forward import NumpyForward, numpy_forward
-from msjax.check.pytorch import torch_backward
+from msjax.check.pytorch import torch_backward, torch_forward
 from msjax.check.report import Caveat, Finding, Report, Verdict
 from msjax.check.subject import Subject
 from msjax.errors import ArgumentError
@@ -24,6 +24,7 @@ __all__ = [
     "check_gradient",
     "numpy_forward",
     "torch_backward",
+    "torch_forward",
 ]
 
 _NOT_TRACEABLE = (
@@ -55,8 +56,8 @@ def check_gradient(
     in `reference` are checked against its own forward.
 
     Args:
-        reference: A function that works under `jax.jit`, or one from `numpy_forward`. Arguments
-            and outputs may be pytrees.
+        reference: A function that works under `jax.jit`, or one from `numpy_forward` or
+            `torch_forward`. Arguments and outputs may be pytrees.
         args: Its arguments. Those that are not floating-point get no gradient.
         backward: Any callable `backward(cotangent, *args)` that returns a tuple with one
             gradient per argument. None stands for zeros.
@@ -81,7 +82,7 @@ def check_gradient(
         raise ArgumentError(calling.REFERENCE_IS_JAX)
     if isinstance(reference, NumpyForward) and (under or not (backward or candidate or recorded)):
         raise ArgumentError(
-            "JAX cannot transform a numpy_forward: give a gradient to check, and no `under`"
+            "JAX cannot transform this reference: give a gradient to check, and no `under`"
         )
     if isinstance(backward, type):
         raise ArgumentError("backward is a class; wrap a PyTorch Function in torch_backward")

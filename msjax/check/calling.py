@@ -17,7 +17,7 @@ from msjax.check.subject import Subject
 REFERENCE_IS_JAX = (
     "the reference must be written in jax.numpy, not NumPy or PyTorch; convert a tensor that it "
     "closes over with .numpy(), and give PyTorch's function as backward=torch_backward(function). "
-    "With no forward in JAX, give msjax.check.numpy_forward(forward) as the reference"
+    "With no forward in JAX, wrap yours in msjax.check.numpy_forward or torch_forward"
 )
 
 

@@ -4,7 +4,7 @@ A sample of elements is checked one by one. The others are moved in groups, and 
 disagrees is halved down to one element, so only single elements ever fail.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from msjax.check.report import Caveat, Finding, Report, Verdict
 from msjax.check.tolerance import Precision, magnitude, typical
 
 _SAMPLE, _GROUPS, _SUSPECTS = 400, 64, 3
+_FINE = 1e-3  # the relative error that a pass is expected to rule out
 _OTHER_STEPS = 1 / 8, 1 / 64, 8
 _FACTORS = 0.57, 0.63, 0.71, 0.77, 0.83, 0.91
 _FLAT = "the forward does not change with this argument, so a gradient of zeros would pass too"
@@ -55,16 +56,16 @@ def judge_by_differences(
         for leaf, argument in enumerate(problem.names):
             if not gots[leaf].size:
                 continue
-            for stretch in 1, 16:  # a loss over many elements is large beside its slopes
+            tries: list[_Outcome] = []
+            for stretch in 1, 16:  # a sum over many elements is large beside its slopes
                 differences = Differences(function, arrays, cotangents, leaf, epsilon, stretch)
                 gradient = _Gradient(differences, gots[leaf], noises[leaf], precision, rng)
-                finding, is_covered = gradient.finding(argument, problem.arrays[leaf].dtype)
-                if finding.cause != _BLURRED:
+                tries.append(gradient.judged(argument, problem.arrays[leaf].dtype))
+                if tries[-1].resolution <= max(_FINE, 2 * precision.of_terms):
                     break
-            findings.append(finding)
-            if finding.verdict.ok and not is_covered:
-                few = f"only {_SAMPLE} elements of {argument} were checked"
-                notes.append(Caveat(f"{few}: kinks or rounding blur the others"))
+            best = min(tries, key=lambda outcome: outcome.resolution)
+            findings.append(best.finding)
+            notes += best.caveats(precision)
     if any(finding.verdict is Verdict.FAIL for finding in findings):
         notes.append(f"the counts are estimates, from up to {_SAMPLE} elements")
         notes.append("if the forward iterates to a tolerance, small errors may come from that")
@@ -109,9 +110,32 @@ class _Comparison:
         self.errors = distances / np.where(scales, scales, 1)
         self.wrong = self.excess > 1
         # A saturated function has a few large slopes among many that vanish.
-        large = sizes + max(typical(sizes), np.quantile(magnitude(sizes), 0.9))
-        self.sure = doubts + noises <= max(0.01, 2 * precision.of_terms) * large
+        self.large = sizes + max(typical(sizes), np.quantile(magnitude(sizes), 0.9))
+        self.sure = doubts + noises <= max(0.01, 2 * precision.of_terms) * self.large
         self.is_flat = not sizes.any()
+
+    def cause(self) -> str | None:
+        factor = self.got @ self.want / (self.want @ self.want)
+        fits = abs(self.got - factor * self.want) <= max(abs(factor), 1) * self.bounds
+        return f"it is {factor:.4g} times the true value" if fits.all() else None
+
+
+class _Outcome(NamedTuple):
+    """`resolution` is the least relative error that would show, or 0 if no other step can help."""
+
+    finding: Finding
+    resolution: float = 0
+    is_covered: bool = True  # whether the groups were clear enough to show a wrong element
+
+    def caveats(self, precision: Precision) -> Iterator[Caveat]:
+        name = self.finding.name
+        if self.finding.verdict.ok and self.resolution > max(_FINE, 2 * precision.of_terms):
+            share = f"{100 * self.resolution:.1g}%"
+            yield Caveat(
+                f"in {name}, errors below about {share} would pass: check a small shape too"
+            )
+        if self.finding.verdict.ok and not self.is_covered:
+            yield Caveat(f"only {_SAMPLE} elements of {name} were checked: the others are blurred")
 
 
 class _Gradient(NamedTuple):
@@ -123,8 +147,7 @@ class _Gradient(NamedTuple):
     precision: Precision
     rng: np.random.Generator
 
-    def finding(self, name: str, dtype: np.dtype) -> tuple[Finding, bool]:
-        """Also whether the elements outside the sample could be told from their neighbours."""
+    def judged(self, name: str, dtype: np.dtype) -> _Outcome:
         shape, size = self.got.shape, self.got.size
         # Between them, the first and the last element lie on every border.
         order = np.array([*{0, size - 1}, *(1 + self.rng.permutation(max(size - 2, 0)))])
@@ -138,12 +161,18 @@ class _Gradient(NamedTuple):
                 count = max(round(found.wrong[: len(sample)].mean() * size), int(found.wrong.sum()))
                 index, error = tuple(map(int, indices[at])), float(found.errors[at])
                 worst = float(found.got[at]), float(found.want[at]), float(found.bounds[at])
-                return Finding(*identity, Verdict.FAIL, error, count, index, *worst), is_covered
+                failure = Finding(
+                    *identity, Verdict.FAIL, error, count, index, *worst, found.cause()
+                )
+                return _Outcome(failure)
         clear = found.sure & ~found.wrong
-        cause = _FLAT if found.is_flat else None if clear.mean() > 0.5 else _BLURRED
-        verdict = Verdict.INCONCLUSIVE if cause else Verdict.PASS
+        if found.is_flat:
+            return _Outcome(Finding(*identity, Verdict.INCONCLUSIVE, cause=_FLAT))
+        if clear.mean() <= 0.5:
+            return _Outcome(Finding(*identity, Verdict.INCONCLUSIVE, cause=_BLURRED), np.inf)
         error = float(found.errors.max(initial=0, where=clear & (found.bounds < abs(found.want))))
-        return Finding(*identity, verdict, error, cause=cause), is_covered
+        resolution = float(np.median((found.bounds / found.large)[clear]))
+        return _Outcome(Finding(*identity, Verdict.PASS, error), resolution, is_covered)
 
     def _is_confirmed(self, index: Any, want: float) -> bool:
         """Whether no other step sides with the backward, as one does beside a pole or a kink."""

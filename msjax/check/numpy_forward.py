@@ -9,8 +9,8 @@ import numpy as np
 
 
 class NumpyForward:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, function, updated=())  # a report takes its names from it
+    def __init__(self, function: Callable[..., Any], like: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, like, updated=())  # a report takes its names from it
         self._function = function
 
     def __call__(self, *args: Any) -> Any:
@@ -27,4 +27,4 @@ def numpy_forward(function: Callable[..., Any]) -> Callable[..., Any]:
     `function` gets the check's arguments with their arrays as contiguous NumPy copies. It is
     tried on float64 ones too, and those are used only if its results stay the same.
     """
-    return NumpyForward(function)
+    return NumpyForward(function, like=function)

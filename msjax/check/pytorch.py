@@ -8,15 +8,16 @@ import jax
 import numpy as np
 lazy import torch
 
-from msjax.check.problem import MalformedGradients, is_float
+from msjax.check.numpy_forward import NumpyForward
+from msjax.check.problem import MalformedGradients, is_float, to_numpy
 
 
 class TorchBackward:
     """A backward that can also give its forward's output, for comparing with the reference's."""
 
     def __init__(self, function: Callable[..., Any], device: Any) -> None:
-        self._function, self._device = function, device
-        self.overwrote_cotangent = False
+        self._function = cast(Any, function).apply if isinstance(function, type) else function
+        self._device, self.overwrote_cotangent = device, False
 
     def output(self, *args: Any) -> Any:
         return self._run(self._tensors(args))
@@ -115,5 +116,10 @@ def torch_backward(function: Callable[..., Any], device: Any = "cpu") -> Callabl
     give `lambda params, x: torch.func.functional_call(module, params, x)`, and pass
     `dict(module.named_parameters())` as the first argument.
     """
-    function = cast(Any, function).apply if isinstance(function, type) else function
     return TorchBackward(function, device)
+
+
+def torch_forward(function: Callable[..., Any], device: Any = "cpu") -> Callable[..., Any]:
+    """As `numpy_forward`, for a function that takes tensors as in `torch_backward`."""
+    output = TorchBackward(function, device).output
+    return NumpyForward(lambda *args: jax.tree.map(to_numpy, output(*args)), like=function)

@@ -11,7 +11,7 @@ from msjax.cli import inspect, models, verify
 from msjax.cli.output import complain, say
 from msjax.errors import MsjaxError
 
-_BATCH_SIZE = "a file has its batch size built in; `train --virtual-batch` joins several batches"
+_BATCH_SIZE = "a file has its batch size built in; for training, --virtual-batch joins batches"
 
 app = typer.Typer(
     help="MindSpore Lite's training operators on JAX.",

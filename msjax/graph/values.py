@@ -10,7 +10,8 @@ from msjax.errors import DataError
 def cast(name: str | None, array: np.ndarray, dtype: np.dtype, leading: int = 0) -> np.ndarray:
     """The batch in that dtype, unless it would lose its meaning. `leading` axes come before it."""
     if array.dtype.kind in "cOSUmM":
-        raise DataError(f"input {name!r} takes real numbers, got {array.dtype}")
+        advice = "; convert mixed columns with .astype('float32')" * (array.dtype.kind == "O")
+        raise DataError(f"input {name!r} takes real numbers, got {array.dtype}{advice}")
     if dtype.kind == "f" and array.dtype.kind in "iu" and array.ndim - leading == 4:
         refuse_byte_images(name, array)
     if array.dtype == dtype or dtype.kind == "f":

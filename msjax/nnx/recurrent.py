@@ -109,14 +109,16 @@ class LSTM(nnx.Module):
     def from_torch(
         cls,
         state_dict: Mapping[str, Any],
-        time_major: bool = False,
+        *,
+        time_major: bool,
         prefix: str = "",
         **options: Any,
     ) -> LSTM:
         """From the `state_dict` of a `torch.nn.LSTM`, as arrays or CPU tensors.
 
-        The layer takes the batch first, unless `time_major`. A `prefix` such as "rnn" picks the
-        LSTM out of a whole model's `state_dict`.
+        A `state_dict` does not hold the layout, so give `time_major`: it is `not batch_first`, and
+        True for PyTorch's default. A `prefix` such as "rnn" picks the LSTM out of
+        a whole model's.
         """
         if not isinstance(state_dict, Mapping):
             raise ArgumentError(f"expected `lstm.state_dict()`, got {type(state_dict).__name__}")
@@ -194,7 +196,9 @@ class LSTM(nnx.Module):
             if part.shape[:-1] != leading:
                 raise ArgumentError(
                     f"the state's h and c must start with the axes {leading}, got {part.shape}; "
-                    f"x has {len(x)} steps and the batch axes {batch}, and lengths go by keyword"
+                    f"x has {len(x)} steps and the batch axes {batch}"
+                    + ", and lengths go by keyword"
+                    * (part.ndim == len(batch))
                 )
 
         def merged(array: Array) -> Array:

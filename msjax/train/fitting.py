@@ -16,7 +16,7 @@ from msjax.errors import ArgumentError, DataError, DivergenceError, located
 from msjax.train import data_faults, metrics
 from msjax.train.batches import Batcher
 from msjax.train.callbacks import Callback, Logs, in_order, require_monitored
-from msjax.train.interrupts import kept_interrupts, raise_lost_interrupt
+from msjax.train.interrupts import deferred_interrupts, kept_interrupts, raise_lost_interrupt
 from msjax.train.loop import Loop
 lazy from msjax.train.model import Model
 
@@ -85,20 +85,21 @@ def fit(
             disable=not (shown and (console.is_terminal or console.is_jupyter)),
         ) as bar:
             logs = _epoch(model, trainer, data, shuffle, bar, bar.add_task("", total=total))
-        model.epoch += 1
         is_huge = not history and logs["loss"] > _HUGE_LOSS
         if is_huge and (cause := data_faults.unscaled(batcher, data)):
             warnings.warn(f"the loss is {logs['loss']:.3g}, and {cause}", stacklevel=5)
         logs |= validate()
-        if shown:
-            console.print(
-                f"epoch {model.epoch}",
-                metrics.shown(logs),
-                *([f"learning rate {model.learning_rate:.3g}"] if trainer.has_rate else []),
-                sep="  ",
-                soft_wrap=True,
-            )
-        results = _call_all(callbacks, model, logs)
+        with deferred_interrupts():  # an epoch that counts has had its decay and its checkpoints
+            model.epoch += 1
+            if shown:
+                console.print(
+                    f"epoch {model.epoch}",
+                    metrics.shown(logs),
+                    *([f"learning rate {model.learning_rate:.3g}"] if trainer.has_rate else []),
+                    sep="  ",
+                    soft_wrap=True,
+                )
+            results = _call_all(callbacks, model, logs)
         for name, value in logs.items():
             history.setdefault(name, []).append(value)
         if any(map(_is_true, results)):

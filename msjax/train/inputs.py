@@ -120,5 +120,6 @@ def arrange(
     names = [str(each.spec.name) for each in inputs]
     if len(positional) > len(names) or set(names[len(positional) :]) != set(named):
         got = ", ".join([f"{len(positional)} by position"] * bool(positional) + [*map(repr, named)])
+        got += " (to predict, leave out the targets)" * (len(positional) == len(names) + 1)
         raise DataError(f"expected the inputs {', '.join(map(repr, names))}; got {got or 'none'}")
     return [*positional, *(named[name] for name in names[len(positional) :])]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from msjax import MsjaxError, assert_gradient, check_gradient
-from msjax.check import numpy_forward
+from msjax.check import numpy_forward, torch_backward, torch_forward
 
 X = np.random.default_rng(0).standard_normal((6, 5)).astype("float32")
 
@@ -99,3 +99,30 @@ def test_cancellation_poles_and_long_sums_raise_no_alarm_and_hide_no_error(forwa
     assert check(backward=backward).ok
     assert check(backward=lambda dy, x: 1.02 * backward(dy, x)).verdict == "fail"
     assert check(backward=lambda dy, x: backward(np.ones_like(dy), x)).verdict == "fail"
+
+
+def test_a_float32_forward_along_a_long_axis_shows_a_small_error_or_warns():
+    x = np.random.default_rng(0).standard_normal(500).astype("float32")
+
+    def forward(x):
+        return np.cosh(np.float32(x)).sum()
+
+    def backward(factor, dy, x):
+        return factor * dy * np.sinh(x)
+
+    report = check_gradient(numpy_forward(forward), (x,), backward=partial(backward, 1.01))
+    assert "1.01 times the true value" in str(report)
+    with pytest.warns(UserWarning, match="in x, errors below about"):
+        assert_gradient(numpy_forward(forward), (x,), backward=partial(backward, 1))
+
+
+def test_a_torch_module_is_its_own_reference(torch):
+    torch.manual_seed(0)
+    module = torch.nn.Sequential(torch.nn.Linear(5, 3), torch.nn.Tanh())
+    assert_gradient(torch_forward(module), (X,), backward=torch_backward(module))
+
+    def cut(x):
+        return module(x) * x[:, :3].detach()
+
+    report = check_gradient(torch_forward(cut), (torch.tensor(X),), backward=torch_backward(cut))
+    assert (report.verdict, report.findings[0].name) == ("fail", "x")

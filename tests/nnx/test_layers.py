@@ -133,11 +133,11 @@ def test_lstm_to_and_from_torch(torch, rng):
     module = torch.nn.LSTM(
         3, 5, 2, batch_first=True, bidirectional=True, proj_size=4
     ).requires_grad_(False)
-    layer, x = layers.LSTM.from_torch(module.state_dict()), normal(rng, 2, 6, 3)
+    layer, x = layers.LSTM.from_torch(module.state_dict(), time_major=False), normal(rng, 2, 6, 3)
     assert_close(layer(x), jax.tree.map(np.asarray, module(torch.tensor(x))))
     assert_close(layer.to_torch(), {n: t.numpy() for n, t in module.state_dict().items()}, 0)
     with pytest.raises(MsjaxError, match="this is no torch"):
-        layers.LSTM.from_torch(dict(module.state_dict(), extra=x))
+        layers.LSTM.from_torch(dict(module.state_dict(), extra=x), time_major=False)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
@@ -334,7 +334,9 @@ def test_a_loaded_module_trains_on_a_sharded_batch(name, copies):
 
 def test_an_lstm_from_torch_can_be_abstract():
     weights = layers.LSTM(3, 4, rngs=nnx.Rngs(0)).to_torch()
-    assert nnx.eval_shape(lambda: layers.LSTM.from_torch(weights)).weight_ih_l0.shape == (16, 3)
+    assert nnx.eval_shape(
+        lambda: layers.LSTM.from_torch(weights, time_major=True)
+    ).weight_ih_l0.shape == (16, 3)
 
 
 def test_a_loaded_module_can_end_at_its_features(tmp_path, rng):
@@ -372,7 +374,7 @@ def test_one_number_is_no_window_for_images():
 def test_an_lstm_from_a_whole_model_and_its_dropout(prefix):
     lstm, x = layers.LSTM(3, 4, num_layers=2, rngs=nnx.Rngs(0)), jnp.ones((2, 5, 3))
     whole = {f"rnn.{name}": value for name, value in lstm.to_torch().items()} | {"fc.bias": x}
-    dropping = layers.LSTM.from_torch(whole, prefix=prefix, dropout=0.5)
+    dropping = layers.LSTM.from_torch(whole, time_major=False, prefix=prefix, dropout=0.5)
     assert_close(dropping(x, deterministic=True), lstm(x))
     assert not np.allclose(dropping(x)[0], lstm(x)[0])
     with pytest.warns(UserWarning, match="between layers"):

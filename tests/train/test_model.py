@@ -1,5 +1,6 @@
 import copy
 import pickle
+import signal
 from functools import partial
 
 import jax
@@ -749,3 +750,29 @@ def test_a_nan_is_named_by_its_row_in_the_whole_data(row):
     x[row, 0] = np.nan
     with pytest.raises(MsjaxError, match=f"first in sample {row}\\b"):
         load().fit((x, labels), validation=0.5)
+
+
+@pytest.mark.parametrize(
+    ("where", "presses", "epoch", "factor"),
+    [("validation", 1, 0, 1), ("callback", 1, 1, 0.5), ("callback", 2, 1, 1)],
+)
+def test_an_epoch_counts_with_its_decay_unless_ctrl_c_is_pressed_twice(
+    where, presses, epoch, factor
+):
+    def press(place):
+        for _ in range(presses * (place == where)):
+            signal.raise_signal(signal.SIGINT)
+
+    def validation():
+        press("validation")
+        yield samples(10)
+
+    model, previous = load(), signal.signal(signal.SIGINT, signal.default_int_handler)
+    callbacks = [lambda *_: press("callback"), StepDecay(0.5)]
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            model.fit(samples(10), 3, validation=validation, callbacks=callbacks)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert (model.epoch, model.learning_rate) == (epoch, factor * load().learning_rate)
