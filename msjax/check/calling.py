@@ -1,5 +1,6 @@
 """Explains a failure or an error by how the user's functions take their arguments."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -62,7 +63,7 @@ def errors_explained(subject: Subject) -> Iterator[None]:
         for note in _wrong_order(subject):
             error.add_note(note)
         with suppress(Exception):  # the first error is the one to show
-            for note in _extra_outputs(subject):
+            for note in itertools.chain(_extra_outputs(subject), _several_cotangents(subject)):
                 error.add_note(note)
         is_plain = subject.backward and not isinstance(subject.backward, TorchBackward)
         if is_plain and any(hasattr(leaf, "detach") for leaf in jax.tree.leaves(subject.args)):
@@ -110,6 +111,16 @@ def _extra_outputs(subject: Subject) -> Iterator[str]:
             f"the reference returns {len(wanted)} arrays and the forward's output has {count}; "
             "the reference must return the output alone, without the residuals"
         )
+
+
+def _several_cotangents(subject: Subject) -> Iterator[str]:
+    if subject.backward and not subject.forward and not isinstance(subject.backward, TorchBackward):
+        count = len(subject.problem().output_types())
+        if count > 1:
+            yield (
+                f"the reference returns {count} arrays, so the cotangent holds {count} too; "
+                "if some are residuals, return the output alone and see forward="
+            )
 
 
 def _wrong_order(subject: Subject) -> Iterator[str]:

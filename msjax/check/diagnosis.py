@@ -17,7 +17,7 @@ from msjax.check.tolerance import magnitude, typical
 _DIFFUSE = (
     "look for a missing term, as at a loop's end, an approximate formula or a lower precision"
 )
-_NO_GRADIENT = "no gradient was returned, as for an unused argument; close over a constant"
+NO_GRADIENT = "no gradient was returned, as for an unused argument; close over a constant"
 IGNORED_COTANGENT = "the cotangent is ignored: the result is the same for every one"
 
 
@@ -51,7 +51,7 @@ def explain(
 
     evidence = _Evidence(worst, leaf)
     causes = itertools.chain(
-        [_NO_GRADIENT] * (results[0] is None),
+        [NO_GRADIENT] * (results[0] is None),
         ["tied elements each take the whole gradient or none, where they must share it"]
         * worst.overcounted,
         evidence.of_values(results, problem.names),

@@ -4,12 +4,15 @@ A sample of elements is checked one by one. The others are moved in groups, and 
 disagrees is halved down to one element, so only single elements ever fail.
 """
 
+import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from msjax.check import widening
+from msjax.check.diagnosis import IGNORED_COTANGENT, NO_GRADIENT
 from msjax.check.differences import Differences, Slope
 from msjax.check.judge import Backward, dense, type_mismatches
 from msjax.check.problem import Arrays, MalformedGradients, Problem
@@ -28,9 +31,14 @@ _BLURRED = (
 
 
 def judge_by_differences(
-    name: str, problem: Problem, backward: Backward, draw: Callable[[Arrays], Arrays], seed: int
+    name: str,
+    problem: Problem,
+    backward: Backward,
+    draw: Callable[[Arrays], Arrays],
+    seed: int,
+    is_recorded: bool,
 ) -> Report:
-    """`draw` gives the cotangents for the outputs."""
+    """`draw` gives the cotangents for the outputs. A recorded backward has only one result."""
 
     def report(findings: list[Finding], *notes: str) -> Report:
         verdict = Verdict.worst(*(finding.verdict for finding in findings))
@@ -52,7 +60,11 @@ def judge_by_differences(
     with np.errstate(all="ignore"):
         function, arrays, epsilon = widening.widest(flat, problem.arrays, rng)
         gots = [np.asarray(got, np.float64) for got in dense(problem.arrays, gradients)]
-        noises = _rounding(backward, cotangents, gots, precision)
+        scaled = [
+            dense(gots, backward([np.asarray(c * factor, c.dtype) for c in cotangents]))
+            for factor in _FACTORS
+        ]
+        noises = _rounding(gots, scaled, precision)
         for leaf, argument in enumerate(problem.names):
             if not gots[leaf].size:
                 continue
@@ -64,24 +76,31 @@ def judge_by_differences(
                 if tries[-1].resolution <= max(_FINE, 2 * precision.of_terms):
                     break
             best = min(tries, key=lambda outcome: outcome.resolution)
-            findings.append(best.finding)
+            finding = best.finding
+            if finding.verdict is Verdict.FAIL and gradients[leaf] is None:
+                finding = replace(finding, cause=NO_GRADIENT)
+            elif finding.verdict is Verdict.FAIL and not is_recorded and gots[leaf].any():
+                is_constant = all(np.array_equal(other[leaf], gots[leaf]) for other in scaled)
+                finding = replace(finding, cause=IGNORED_COTANGENT) if is_constant else finding
+            findings.append(finding)
             notes += best.caveats(precision)
-    if any(finding.verdict is Verdict.FAIL for finding in findings):
-        notes.append(f"the counts are estimates, from up to {_SAMPLE} elements")
+    failures = [finding for finding in findings if finding.verdict is Verdict.FAIL]
+    if any(math.prod(failure.shape) > _SAMPLE for failure in failures):
+        notes.append(f"the counts are estimates, from {_SAMPLE} elements")
+    if failures and all(failure.error < 0.02 for failure in failures):
         notes.append("if the forward iterates to a tolerance, small errors may come from that")
     return report(findings, *notes)
 
 
-def _rounding(backward: Backward, cotangents: Arrays, got: Arrays, precision: Precision) -> Arrays:
+def _rounding(got: Arrays, scaled: list[Arrays], precision: Precision) -> Arrays:
     """The backward's own rounding, which is large where its terms cancel.
 
     A gradient is linear in the cotangents, so scaling those changes nothing else. The limit
     is for a backward that is not.
     """
     noises = list(map(np.zeros_like, got))
-    for factor in _FACTORS:
-        scaled = dense(got, backward([np.asarray(c * factor, c.dtype) for c in cotangents]))
-        for noise, each, other in zip(noises, got, scaled, strict=True):
+    for factor, others in zip(_FACTORS, scaled, strict=True):
+        for noise, each, other in zip(noises, got, others, strict=True):
             np.maximum(noise, magnitude(np.float64(other) / factor - each), out=noise)
     largest = [magnitude(each).max(initial=0) for each in got]
     # In half precision the saved activations are rounded too, and alike in every call.
@@ -130,9 +149,9 @@ class _Outcome(NamedTuple):
     def caveats(self, precision: Precision) -> Iterator[Caveat]:
         name = self.finding.name
         if self.finding.verdict.ok and self.resolution > max(_FINE, 2 * precision.of_terms):
-            share = f"{100 * self.resolution:.1g}%"
+            share = f"{100 * self.resolution:.1f}%"
             yield Caveat(
-                f"in {name}, errors below about {share} would pass: check a small shape too"
+                f"in {name}, errors below about {share} would pass: try float64, or fewer elements"
             )
         if self.finding.verdict.ok and not self.is_covered:
             yield Caveat(f"only {_SAMPLE} elements of {name} were checked: the others are blurred")

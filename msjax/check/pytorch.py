@@ -19,6 +19,14 @@ class TorchBackward:
         self._function = cast(Any, function).apply if isinstance(function, type) else function
         self._device, self.overwrote_cotangent = device, False
 
+    @property
+    def has_parameters(self) -> bool:
+        """Whether it is a module with weights to train, which are then no arguments."""
+        module = self._function
+        return isinstance(module, torch.nn.Module) and any(
+            parameter.requires_grad for parameter in module.parameters()
+        )
+
     def output(self, *args: Any) -> Any:
         return self._run(self._tensors(args))
 

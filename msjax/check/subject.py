@@ -59,6 +59,11 @@ class Subject(NamedTuple):
         if any(c.size > 1 and is_float(c) and c.min() == c.max() != 0 for c in recorded):
             note = "a constant cotangent hides a forgotten or permuted one: record a random one"
             report = report.with_note(Caveat(note))
+        if report.ok and isinstance(self.backward, TorchBackward) and self.backward.has_parameters:
+            note = (
+                "the module's parameters were not checked; see torch_backward for how to pass them"
+            )
+            report = report.with_note(Caveat(note))
         for leaf in problem.unchecked:
             report = report.with_note(f"{leaf} holds no floats, so its gradient is not checked")
         return report
@@ -176,7 +181,8 @@ class Subject(NamedTuple):
         def draw(outputs: Arrays) -> Arrays:
             return self._cotangents(outputs, seed, 1)[0]
 
-        return judge_by_differences(name, problem, partial(self.gradients, problem), draw, seed)
+        backward = partial(self.gradients, problem)
+        return judge_by_differences(name, problem, backward, draw, seed, bool(self.recorded))
 
     def _judge(self, name: str, problem: Problem, oracle: Oracle, seed: int, count: int) -> Report:
         cotangents = self._cotangents(oracle.outputs, seed, count)

@@ -80,7 +80,7 @@ def train(
     say(f"training on {samples}")
     held_out: Any = _share(validation or [])
     if held_out is not None:
-        say(f"validating on a share of {held_out:g} of them, which is held out")
+        say("validating on a share of them, which is held out")
     elif validation:
         others = read(validation, loaded.inputs, "val", scale, pad)
         if len(held_out := others.arrays) < len(loaded.inputs):

@@ -40,7 +40,7 @@ def in_groups(
     if whole and not is_even:
         raise DataError(
             f"batch norm trains on a multiple of {axes.size} samples, got {samples}; "
-            "to predict, call eval()"
+            "call eval(), or keep its statistics by use_running_average=True"
         )
 
     def grouped(x: Array, axis: Axis) -> Array:

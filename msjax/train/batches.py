@@ -142,7 +142,7 @@ class Batcher:
 
 
 def _by_sample(value: Any, each: Input, axis: Axis) -> np.ndarray:
-    array, at = np.asarray(value), axis.position
+    array, at = each.array(value), axis.position
 
     def others(shape: tuple[int, ...]) -> tuple[int, ...]:
         return len(shape), *shape[:at], *shape[at + 1 :]

@@ -29,11 +29,11 @@ def predict(
             inputs = only
         elif isinstance(only, Iterable) and not isinstance(only, Sequence | Mapping):
             return _in_batches(run, feed, only)
-    data = tuple(arrange(feed.data, inputs, named))
-    pairs = list(zip(feed.data, data, strict=True))
-    if all(each.spec.admits(np.shape(value)) for each, value in pairs):
+    given = zip(feed.data, arrange(feed.data, inputs, named), strict=True)
+    pairs = [(each, v if hasattr(v, "shape") else each.array(v)) for each, v in given]
+    if all(each.spec.admits(tuple(value.shape)) for each, value in pairs):
         return run([each.batch(value) for each, value in pairs])
-    return _in_batches(run, feed, data)
+    return _in_batches(run, feed, tuple(value for _, value in pairs))
 
 
 def _in_batches(run: Callable[..., Sequence[Any]], feed: Feed, data: Any) -> list[np.ndarray]:

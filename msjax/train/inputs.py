@@ -38,10 +38,19 @@ class Input(NamedTuple):
         indices = self.shape if self.holds_indices and not column else self.shape[:-1]
         return [self.shape, indices, (*indices, 1), (*indices, self.classes)]
 
+    def array(self, value: Any) -> np.ndarray:
+        try:
+            return np.asarray(value)
+        except ValueError as error:
+            raise DataError(
+                f"input {self.spec.name!r} takes samples of one shape, as in {list(self.shape)}; "
+                "pad or cut them to that"
+            ) from error
+
     def batch(self, value: Any) -> Any:
         """One batch, in the file's shape and dtype."""
         if not hasattr(value, "shape"):
-            value = np.asarray(value)
+            value = self.array(value)
         if value.shape == self.shape and value.dtype == self.spec.dtype and not self.holds_indices:
             return self._bounded(value)
         if self.classes is None and self.spec.admits(value.shape):

@@ -119,10 +119,35 @@ def test_a_float32_forward_along_a_long_axis_shows_a_small_error_or_warns():
 def test_a_torch_module_is_its_own_reference(torch):
     torch.manual_seed(0)
     module = torch.nn.Sequential(torch.nn.Linear(5, 3), torch.nn.Tanh())
-    assert_gradient(torch_forward(module), (X,), backward=torch_backward(module))
+    with pytest.warns(UserWarning, match="parameters were not checked"):
+        assert_gradient(torch_forward(module), (X,), backward=torch_backward(module))
+
+    def call(params, x):
+        return torch.func.functional_call(module, params, x)
+
+    args = dict(module.named_parameters()), X
+    assert_gradient(torch_forward(call), args, backward=torch_backward(call))
 
     def cut(x):
         return module(x) * x[:, :3].detach()
 
     report = check_gradient(torch_forward(cut), (torch.tensor(X),), backward=torch_backward(cut))
     assert (report.verdict, report.findings[0].name) == ("fail", "x")
+
+
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_loss_that_forgets_its_cotangent_is_told_so(dtype, seed):
+    reference = numpy_forward(lambda x: (x * x).sum())
+    report = check_gradient(
+        reference, (X[0].astype(dtype),), backward=lambda dy, x: 2 * x, seed=seed
+    )
+    assert report.findings[0].cause.startswith("the cotangent is ignored")
+    assert "it is right for a cotangent of 1" in str(report)
+
+
+def test_residuals_among_the_outputs_and_a_missing_gradient_are_named():
+    with pytest.raises(ValueError, match="the cotangent holds 3 too"):
+        check_gradient(numpy_forward(lambda x: (x, (x, x))), (X,), backward=lambda dy, x: dy * x)
+    report = check_gradient(numpy_forward(np.add), (X, X), backward=lambda dy, a, b: (dy, None))
+    assert "no gradient was returned" in report.findings[1].cause

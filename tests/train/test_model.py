@@ -776,3 +776,10 @@ def test_an_epoch_counts_with_its_decay_unless_ctrl_c_is_pressed_twice(
     finally:
         signal.signal(signal.SIGINT, previous)
     assert (model.epoch, model.learning_rate) == (epoch, factor * load().learning_rate)
+
+
+def test_samples_of_several_lengths_are_to_be_padded():
+    model, rows = load("text_lstm"), [[1, 2, 3], [1, 2]]
+    for call in partial(model.predict, rows), partial(model.fit, (rows, [0, 1])):
+        with pytest.raises(MsjaxError, match="pad or cut"):
+            call()
