@@ -78,12 +78,17 @@ def check_gradient(
         raise ArgumentError("forward provides the residuals for a backward, and there is none")
     if recorded is not None and (edges or under or shrink):
         raise ArgumentError("recorded arrays cannot be rerun for edges, under or shrink")
-    if isinstance(reference, type):
+    if isinstance(reference, type) or hasattr(
+        getattr(reference, "__self__", None), "setup_context"
+    ):
         raise ArgumentError(calling.REFERENCE_IS_JAX)
-    if isinstance(reference, NumpyForward) and (under or not (backward or candidate or recorded)):
-        raise ArgumentError(
-            "JAX cannot transform this reference: give a gradient to check, and no `under`"
-        )
+    if backward is candidate is recorded is None:
+        if any(hasattr(leaf, "detach") for leaf in jax.tree.leaves(args)):
+            raise ArgumentError(calling.TORCH_CALL)
+        if isinstance(reference, NumpyForward):
+            raise ArgumentError("give the gradient to check, as backward, candidate or recorded")
+    if isinstance(reference, NumpyForward) and under:
+        raise ArgumentError("`under` is for JAX code, and cannot transform this reference")
     if isinstance(backward, type):
         raise ArgumentError("backward is a class; wrap a PyTorch Function in torch_backward")
     if cotangents < 1 or seed < 0:
@@ -108,9 +113,11 @@ def check_gradient(
             "the reference must work under jax.jit, so its shapes and its Python branches cannot "
             "depend on the arguments' values; so must a kernel, but only with `under`"
         ) from error
-    except (TypeError, AttributeError, IndexError) as error:
+    except (TypeError, AttributeError, IndexError, ValueError) as error:
         is_mixed = any(sign in str(error) for sign in _SIGNS_OF_MIXING)
-        if not is_mixed and not isinstance(error, jax.errors.TracerArrayConversionError):
+        is_converted = isinstance(error, jax.errors.TracerArrayConversionError)
+        is_stored = isinstance(error.__cause__, jax.errors.ConcretizationTypeError)  # by y[i] = x
+        if isinstance(error, ArgumentError) or not (is_mixed or is_converted or is_stored):
             raise
         raise ArgumentError(calling.not_in_jax(subject)) from error
     if report.ok and report.oracle == "itself" and candidate is None:

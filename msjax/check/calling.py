@@ -15,6 +15,10 @@ from msjax.check.pytorch import TorchBackward
 from msjax.check.report import Report, Verdict
 from msjax.check.subject import Subject
 
+TORCH_CALL = (
+    "give the gradient to check; for a PyTorch function f, call "
+    "check_gradient(torch_forward(f), args, backward=torch_backward(f)), from msjax.check"
+)
 REFERENCE_IS_JAX = (
     "the reference must be written in jax.numpy, not NumPy or PyTorch; convert a tensor that it "
     "closes over with .numpy(), and give PyTorch's function as backward=torch_backward(function). "
@@ -76,7 +80,7 @@ def not_in_jax(subject: Subject) -> str:
     problem = subject.problem()
     try:
         problem.output_types()
-    except TypeError, AttributeError, IndexError:
+    except TypeError, AttributeError, IndexError, ValueError:
         return REFERENCE_IS_JAX
     if subject.candidate:
         return "a candidate must be JAX; give other code as backward=, or by torch_backward"

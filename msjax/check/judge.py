@@ -14,6 +14,7 @@ from msjax.check.tolerance import Precision, magnitude, typical
 
 type Backward = Callable[[Arrays], Sequence[np.ndarray | None]]
 
+NOTHING_TO_CHECK = "nothing to check: the arguments or the outputs hold no floating-point values"
 _LONG_AXIS = 1024
 _ENOUGH_WRONG = 1000  # to show a failure's pattern without another cotangent
 
@@ -33,8 +34,7 @@ def judge(
         return Report(name, verdict, tuple(findings), seed, len(cotangents), notes)
 
     if not any(a.size for a in problem.arrays) or not any(o.size for o in oracle.outputs):
-        note = "nothing to check: the arguments or the outputs hold no floating-point values"
-        return report(Verdict.INCONCLUSIVE, (), note)
+        return report(Verdict.INCONCLUSIVE, (), NOTHING_TO_CHECK)
     try:
         results = [backward(cotangent) for cotangent in cotangents]
     except MalformedGradients as error:

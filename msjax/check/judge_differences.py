@@ -14,7 +14,7 @@ import numpy as np
 from msjax.check import widening
 from msjax.check.diagnosis import IGNORED_COTANGENT, NO_GRADIENT
 from msjax.check.differences import Differences, Slope
-from msjax.check.judge import Backward, dense, type_mismatches
+from msjax.check.judge import NOTHING_TO_CHECK, Backward, dense, type_mismatches
 from msjax.check.problem import Arrays, MalformedGradients, Problem
 from msjax.check.report import Caveat, Finding, Report, Verdict
 from msjax.check.tolerance import Precision, magnitude, typical
@@ -23,7 +23,7 @@ _SAMPLE, _GROUPS, _SUSPECTS = 400, 64, 3
 _FINE = 1e-3  # the relative error that a pass is expected to rule out
 _OTHER_STEPS = 1 / 8, 1 / 64, 8
 _FACTORS = 0.57, 0.63, 0.71, 0.77, 0.83, 0.91
-_FLAT = "the forward does not change with this argument, so a gradient of zeros would pass too"
+_ZERO = "the forward does not change with this argument beyond its rounding, so zeros would pass"
 _BLURRED = (
     "the forward's rounding, kinks or randomness hide its slope: compute it in float64, "
     "on a smaller shape, or without its last sum"
@@ -46,6 +46,8 @@ def judge_by_differences(
 
     flat, rng = problem.flat(problem.function), np.random.default_rng(seed)
     outputs = widening.run(flat, problem.arrays)
+    if not all(any(array.size for array in arrays) for arrays in (problem.arrays, outputs)):
+        return report([], NOTHING_TO_CHECK)
     cotangents = draw(outputs)
     try:
         gradients = backward(cotangents)
@@ -56,7 +58,7 @@ def judge_by_differences(
     # Never that of float64, which neither a difference nor a solver's tolerance reaches.
     precision = Precision.of([np.float32, *(array.dtype for array in (*problem.arrays, *outputs))])
 
-    findings, notes = [], ["autodiff cannot follow the forward, so finite differences checked it"]
+    outcomes, notes = [], ["autodiff cannot follow the forward, so finite differences checked it"]
     with np.errstate(all="ignore"):
         function, arrays, epsilon = widening.widest(flat, problem.arrays, rng)
         gots = [np.asarray(got, np.float64) for got in dense(problem.arrays, gradients)]
@@ -75,21 +77,30 @@ def judge_by_differences(
                 tries.append(gradient.judged(argument, problem.arrays[leaf].dtype))
                 if tries[-1].resolution <= max(_FINE, 2 * precision.of_terms):
                     break
-            best = min(tries, key=lambda outcome: outcome.resolution)
+            best = min(tries, key=lambda outcome: (outcome.resolution, outcome.zero_within))
             finding = best.finding
             if finding.verdict is Verdict.FAIL and gradients[leaf] is None:
                 finding = replace(finding, cause=NO_GRADIENT)
             elif finding.verdict is Verdict.FAIL and not is_recorded and gots[leaf].any():
                 is_constant = all(np.array_equal(other[leaf], gots[leaf]) for other in scaled)
                 finding = replace(finding, cause=IGNORED_COTANGENT) if is_constant else finding
-            findings.append(finding)
+            outcomes.append(best._replace(finding=finding))
             notes += best.caveats(precision)
+    findings = list(_with_zeros_passed(outcomes))
     failures = [finding for finding in findings if finding.verdict is Verdict.FAIL]
     if any(math.prod(failure.shape) > _SAMPLE for failure in failures):
         notes.append(f"the counts are estimates, from {_SAMPLE} elements")
     if failures and all(failure.error < 0.02 for failure in failures):
         notes.append("if the forward iterates to a tolerance, small errors may come from that")
     return report(findings, *notes)
+
+
+def _with_zeros_passed(outcomes: list[_Outcome]) -> Iterator[Finding]:
+    """A gradient of zero, as for a bias before batch norm, passes if it is sure beside others."""
+    largest = max(outcome.size for outcome in outcomes)
+    for outcome in outcomes:
+        finding, is_zero = outcome.finding, outcome.zero_within < 0.01 * largest
+        yield replace(finding, verdict=Verdict.PASS, cause=None) if is_zero else finding
 
 
 def _rounding(got: Arrays, scaled: list[Arrays], precision: Precision) -> Arrays:
@@ -131,7 +142,6 @@ class _Comparison:
         # A saturated function has a few large slopes among many that vanish.
         self.large = sizes + max(typical(sizes), np.quantile(magnitude(sizes), 0.9))
         self.sure = doubts + noises <= max(0.01, 2 * precision.of_terms) * self.large
-        self.is_flat = not sizes.any()
 
     def cause(self) -> str | None:
         factor = self.got @ self.want / (self.want @ self.want)
@@ -145,6 +155,8 @@ class _Outcome(NamedTuple):
     finding: Finding
     resolution: float = 0
     is_covered: bool = True  # whether the groups were clear enough to show a wrong element
+    zero_within: float = np.inf  # for a gradient that the differences cannot tell from zero
+    size: float = 0  # of a gradient that passed
 
     def caveats(self, precision: Precision) -> Iterator[Caveat]:
         name = self.finding.name
@@ -185,13 +197,16 @@ class _Gradient(NamedTuple):
                 )
                 return _Outcome(failure)
         clear = found.sure & ~found.wrong
-        if found.is_flat:
-            return _Outcome(Finding(*identity, Verdict.INCONCLUSIVE, cause=_FLAT))
+        if (abs(found.want) <= found.bounds).all():
+            zero = Finding(*identity, Verdict.INCONCLUSIVE, cause=_ZERO)
+            return _Outcome(zero, np.inf, zero_within=found.bounds.max())
         if clear.mean() <= 0.5:
             return _Outcome(Finding(*identity, Verdict.INCONCLUSIVE, cause=_BLURRED), np.inf)
         error = float(found.errors.max(initial=0, where=clear & (found.bounds < abs(found.want))))
         resolution = float(np.median((found.bounds / found.large)[clear]))
-        return _Outcome(Finding(*identity, Verdict.PASS, error), resolution, is_covered)
+        return _Outcome(
+            Finding(*identity, Verdict.PASS, error), resolution, is_covered, size=found.large.min()
+        )
 
     def _is_confirmed(self, index: Any, want: float) -> bool:
         """Whether no other step sides with the backward, as one does beside a pole or a kink."""

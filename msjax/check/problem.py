@@ -17,6 +17,11 @@ from msjax.errors import ArgumentError
 
 type Arrays = list[np.ndarray]
 
+OPAQUE = (
+    "it is no pytree, so the arrays in it cannot be checked: pass them in a dict, or use "
+    "jax.tree_util.register_dataclass"
+)
+
 
 def is_float(value: Any) -> bool:
     dtype = getattr(value, "dtype", None)
@@ -63,6 +68,11 @@ class Problem:
 
     def named_leaves(self) -> list[tuple[str, Any]]:
         return list(zip(self._leaf_names, self._leaves, strict=True))
+
+    @property
+    def opaque(self) -> list[str]:
+        """The names of objects that hold arrays, and that JAX cannot look into."""
+        return [name for name, leaf in self.named_leaves() if _hides_arrays(leaf)]
 
     def arguments(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
         """The arguments, with `arrays` in place of their floating-point leaves."""
@@ -144,6 +154,9 @@ class Problem:
             raise MalformedGradients(f"{expected}; got {len(gradients)}")
         pairs = zip(self._argument_names, self.args, gradients, strict=True)
         leaves = [*_leaves_like(*each) for each in pairs]
+        for (name, value), gradient in zip(self.named_leaves(), leaves, strict=True):
+            if gradient is not None and _hides_arrays(value):
+                raise ArgumentError(f"{name} got a gradient, but {OPAQUE}")
         self.unchecked = [
             name
             for (name, value), gradient in zip(self.named_leaves(), leaves, strict=True)
@@ -169,6 +182,13 @@ def _leaves_like(name: str, argument: Any, gradient: Any) -> list[Any]:
             f"the gradient is not structured like {name}: {', and '.join(odd)}"
         )
     return [given[path] for path in wanted]
+
+
+def _hides_arrays(leaf: Any, depth: int = 3) -> bool:
+    if hasattr(leaf, "shape") or not depth:
+        return False
+    attributes = jax.tree.leaves(object.__getstate__(leaf))
+    return any(hasattr(each, "shape") or _hides_arrays(each, depth - 1) for each in attributes)
 
 
 def _is_nonzero(gradient: Any) -> bool:

@@ -14,7 +14,7 @@ from msjax.check.judge import judge
 from msjax.check.judge_differences import judge_by_differences
 from msjax.check.numpy_forward import NumpyForward
 from msjax.check.oracle import Oracle
-from msjax.check.problem import Arrays, MalformedGradients, Problem, is_float, to_numpy
+from msjax.check.problem import OPAQUE, Arrays, MalformedGradients, Problem, is_float, to_numpy
 from msjax.check.pytorch import TorchBackward
 from msjax.check.report import Caveat, Report, Verdict
 from msjax.check.rewrite import rules_in, without_rules
@@ -64,6 +64,8 @@ class Subject(NamedTuple):
                 "the module's parameters were not checked; see torch_backward for how to pass them"
             )
             report = report.with_note(Caveat(note))
+        for leaf in problem.opaque:
+            report = report.with_note(Caveat(f"{leaf} counts as a constant: {OPAQUE}"))
         for leaf in problem.unchecked:
             report = report.with_note(f"{leaf} holds no floats, so its gradient is not checked")
         return report

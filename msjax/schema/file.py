@@ -34,7 +34,10 @@ def read(source: Source) -> MetaGraph:
     if isinstance(source, bytes | bytearray | memoryview):
         return _parse(bytes(source))
     if not isinstance(source, str | os.PathLike):
-        raise ArgumentError(f"expected a file's path or its bytes, got {type(source).__name__}")
+        hint = "; save it first" * hasattr(source, "save")
+        raise ArgumentError(
+            f"expected a file's path or its bytes, got {type(source).__name__}{hint}"
+        )
     with located(os.fspath(source)), open(source, "rb") as file:
         _require_msl2(file.read(_HEAD_BYTES))
         if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from msjax.errors import DataError
@@ -49,7 +50,7 @@ class Input(NamedTuple):
 
     def batch(self, value: Any) -> Any:
         """One batch, in the file's shape and dtype."""
-        if not hasattr(value, "shape"):
+        if not isinstance(value, jax.Array):
             value = self.array(value)
         if value.shape == self.shape and value.dtype == self.spec.dtype and not self.holds_indices:
             return self._bounded(value)
@@ -106,7 +107,11 @@ class Input(NamedTuple):
         elif fits((*got, 1)):
             fix = "; add the channel axis with x[..., None]"
         elif fits([1, *got]):
-            fix = "; add the batch axis with x[None]"
+            fix = "; add the batch axis with x[None], or pass all samples as one array"
+        elif (
+            axis and len(got) == len(want) and fits([*got[1 : axis + 1], got[0], *got[axis + 1 :]])
+        ):
+            fix = f"; its samples lie along axis {axis}, so pass np.moveaxis(x, 0, {axis})"
         elif len(want) == len(got) == 4 and got[3] != want[3] == got[1]:
             fix = "; it looks channels-first, so transpose it with (0, 2, 3, 1)"
         elif len(want) == 4 and len(got) in (3, 4) and (have := [*got, 1][3]) != want[3]:

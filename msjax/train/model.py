@@ -3,6 +3,7 @@
 import fnmatch
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -90,6 +91,7 @@ class Model:
             raise ArgumentError(f"seed must lie in [0, 2**31), got {seed}")
         self.placement = Placement(mesh)
         self._rate_is_chosen = False  # so that a rate of 0 is no schedule's leftover
+        self._was_scheduled = False
         self.rate_from = None
         self._predict = self.placement.jit(program.predict)
         self._feed = Feed(program, self._predict, batch_axis)
@@ -155,11 +157,7 @@ class Model:
     @property
     def learning_rate(self) -> float:
         """The first optimizer's rate. Setting it sets them all, with no recompilation."""
-        graph = self.program.graph
-        (rate,), _ = graph.run(
-            graph.bind(self.state.variables, ()), self.program.learning_rates()[:1]
-        )
-        return rate.item()
+        return self._rate_in(self.state.variables)
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
@@ -173,6 +171,25 @@ class Model:
             raise ArgumentError(f"the learning rate must be finite and at least 0, got {rate}")
         self.variables.update(self.program.with_learning_rate(self.state.variables, rate))
         self._rate_is_chosen = True
+
+    def _rate_in(self, variables: Mapping[str, Any]) -> float:
+        graph = self.program.graph
+        (rate,), _ = graph.run(graph.bind(variables, ()), self.program.learning_rates()[:1])
+        return rate.item()
+
+    def _check_leftover_rate(self) -> None:
+        """Of a rate that the user has not set, and that a schedule may have run down."""
+        advice = "as at the end of a schedule; set `learning_rate` (--learning-rate)"
+        if self.program.is_stalled(self.state.variables):
+            raise ArgumentError(
+                f"nothing would be learnt: the learning rate is {self.learning_rate:.2g}, {advice}"
+            )
+        if self._was_scheduled and self.learning_rate < 0.01 * self._rate_in(
+            self.program.graph.initial_variables()
+        ):
+            warnings.warn(
+                f"the learning rate is only {self.learning_rate:.2g}, {advice}", stacklevel=4
+            )
 
     @contextmanager
     def _rate_owned_by(self, owner: str | None) -> Iterator[None]:
@@ -277,11 +294,9 @@ class Model:
             raise ArgumentError(f"virtual_batch must be at least 1, got {virtual_batch}")
         if schedule is not None:
             require_running(schedule, self.step)
-        elif not self._rate_is_chosen and self.program.is_stalled(self.state.variables):
-            raise ArgumentError(
-                f"the learning rate is {self.learning_rate:.2g}, as at the end of a schedule, so "
-                "nothing would be learnt; set `learning_rate` (--learning-rate)"
-            )
+            self._was_scheduled = True
+        elif not self._rate_is_chosen:
+            self._check_leftover_rate()
         trainer = self._own_nodes.trainer(schedule, virtual_batch, lambda: self.state)
         with self._rate_owned_by(None if schedule is None else "the schedule"):
             return fitting.fit(

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from collections import OrderedDict
 from functools import partial
@@ -727,3 +728,13 @@ def test_a_reference_that_indexes_by_a_tensor_is_told_to_convert_it(torch):
     for reference in lambda x: x[rows, 0], lambda x: jnp.take_along_axis(x, rows[:, None], 0):
         with pytest.raises(MsjaxError, match=r"closes over with \.numpy"):
             check_gradient(reference, (X,), backward=lambda dy, x: x)
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_arrays_in_an_object_that_is_no_pytree_never_pass_silently(slots):
+    layer = dataclasses.make_dataclass("Layer", ["w"], slots=slots)
+    check = partial(assert_gradient, lambda layer, x: x * layer.w, (layer(X), X))
+    with pytest.raises(MsjaxError, match="layer got a gradient, but it is no pytree"):
+        check(backward=lambda dy, each, x: (layer(dy), dy * each.w))
+    with pytest.warns(UserWarning, match="layer counts as a constant"):
+        check(backward=lambda dy, each, x: (None, dy * each.w))

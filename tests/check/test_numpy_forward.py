@@ -70,7 +70,7 @@ def test_a_failure_shrinks_and_a_flat_forward_is_named():
 
 @pytest.mark.parametrize("options", [{}, {"candidate": jnp.sin, "under": ["jit"]}])
 def test_what_needs_jax_is_refused(options):
-    with pytest.raises(MsjaxError, match="cannot transform"):
+    with pytest.raises(MsjaxError, match=r"cannot transform|give the gradient"):
         check_gradient(numpy_forward(np.sin), (X,), **options)
 
 
@@ -151,3 +151,44 @@ def test_residuals_among_the_outputs_and_a_missing_gradient_are_named():
         check_gradient(numpy_forward(lambda x: (x, (x, x))), (X,), backward=lambda dy, x: dy * x)
     report = check_gradient(numpy_forward(np.add), (X, X), backward=lambda dy, a, b: (dy, None))
     assert "no gradient was returned" in report.findings[1].cause
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_gradient_of_zero_passes_beside_another_and_only_zero_does(dtype):
+    def centred(x, bias, unused):
+        y = (x + bias).astype(dtype)
+        return y - y.mean(0)
+
+    def backward(error, dy, x, bias, unused):
+        dx = dy - dy.mean(0)
+        return dx, dx.sum(0) + error, None
+
+    check = partial(check_gradient, numpy_forward(centred), (X.astype(dtype), X[0], X[1]))
+    assert check(backward=partial(backward, 0)).verdict == "pass"
+    assert check(backward=partial(backward, 0.01)).verdict == "fail"
+
+
+def test_integers_alone_leave_nothing_to_check():
+    report = check_gradient(numpy_forward(np.square), (np.arange(3),), backward=np.multiply)
+    assert "nothing to check" in str(report)
+
+
+def test_a_forward_that_fills_an_array_is_told_of_the_wrapper():
+    def filled(x):
+        y = np.zeros(1)
+        y[0] = x[0, 0]
+        return y
+
+    with pytest.raises(MsjaxError, match="numpy_forward"):
+        check_gradient(filled, (X,), backward=lambda dy, x: x)
+
+
+def test_a_call_in_the_style_of_gradcheck_is_refused(torch):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x * x
+
+    for function, x in (Square.apply, X), (lambda x: Square.apply(x), torch.tensor(X)):
+        with pytest.raises(MsjaxError, match=r"backward=torch_backward"):
+            check_gradient(function, (x,))

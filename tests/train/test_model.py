@@ -783,3 +783,29 @@ def test_samples_of_several_lengths_are_to_be_padded():
     for call in partial(model.predict, rows), partial(model.fit, (rows, [0, 1])):
         with pytest.raises(MsjaxError, match="pad or cut"):
             call()
+
+
+def test_a_table_of_the_files_batch_size_is_read_as_an_array():
+    class Frame:
+        def __init__(self, values):
+            self.values, self.shape = values, values.shape
+
+        def __array__(self, dtype=None, copy=None):
+            return self.values
+
+    x, labels = samples(10)
+    assert_close(load().predict(Frame(x)), load().predict(x), 0)
+    assert_close(load().train_step(Frame(x), Frame(labels)), load().train_step(x, labels), 0)
+
+
+def test_a_rate_that_a_schedule_ran_down_warns():
+    model = load()
+    model.fit(samples(20), schedule=optax.linear_schedule(0.1, 1e-6, 1))
+    with pytest.warns(UserWarning, match="only 1e-06"):
+        model.fit(samples(20))
+
+
+def test_batch_first_sequences_are_told_their_axis():
+    model = load("lstm_raw_bidir")
+    with pytest.raises(MsjaxError, match=r"moveaxis\(x, 0, 1\)"):
+        model.predict(np.zeros((9, 5, 3)))
