@@ -72,11 +72,8 @@ def judge(
         )
         return report(Verdict.INCONCLUSIVE, findings, note)
     notes = []
-    if verdict is Verdict.FAIL and _varies(results[0], backward(cotangents[0])):
+    if verdict is Verdict.FAIL and varies(results[0], backward(cotangents[0])):
         notes.append("the same call gives other results: a buffer is not zeroed, or it is random")
-    for argument, array in zip(problem.names, problem.arrays, strict=True):
-        if verdict.ok and array.size > 1 and (array == 1).all():
-            notes.append(Caveat(f"{argument} is all ones, which hides a forgotten factor"))
     if verdict.ok and _may_hide_a_term(findings, precision):
         hidden = f"along so long an axis, {precision.dtype} can hide a whole missing term"
         notes.append(Caveat(f"{hidden}: check a small shape or float32 too"))
@@ -99,7 +96,7 @@ def _may_hide_a_term(findings: Sequence[Finding], precision: Precision) -> bool:
     )
 
 
-def _varies(first: Sequence[Any], second: Sequence[Any]) -> bool:
+def varies(first: Sequence[Any], second: Sequence[Any]) -> bool:
     """Whether two calls differ by more than the order of a parallel sum explains."""
     pairs = (_wide(pair) for pair in zip(first, second, strict=True) if pair[0] is not None)
     return any(

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -9,12 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from msjax.check import widening
+from msjax.check.blind_spots import blind_spots
 from msjax.check.cotangents import random_cotangents
-from msjax.check.judge import judge
+from msjax.check.judge import Backward, dense, judge
 from msjax.check.judge_differences import judge_by_differences
 from msjax.check.numpy_forward import NumpyForward
 from msjax.check.oracle import Oracle
-from msjax.check.problem import OPAQUE, Arrays, MalformedGradients, Problem, is_float, to_numpy
+from msjax.check.problem import Arrays, MalformedGradients, Problem, is_float, to_numpy
 from msjax.check.pytorch import TorchBackward
 from msjax.check.report import Caveat, Report, Verdict
 from msjax.check.rewrite import rules_in, without_rules
@@ -55,41 +58,32 @@ class Subject(NamedTuple):
             if report.ok and not (self.backward or self.recorded) and self._rule_drifts(problem):
                 note = "the output changes under differentiation: look at what the rule returns"
                 return dataclasses.replace(report.with_note(note), verdict=Verdict.FAIL)
-        recorded = map(to_numpy, jax.tree.leaves(self.recorded and self.recorded[0]))
-        if any(c.size > 1 and is_float(c) and c.min() == c.max() != 0 for c in recorded):
-            note = "a constant cotangent hides a forgotten or permuted one: record a random one"
-            report = report.with_note(Caveat(note))
-        if report.ok and isinstance(self.backward, TorchBackward) and self.backward.has_parameters:
-            note = (
-                "the module's parameters were not checked; see torch_backward for how to pass them"
-            )
-            report = report.with_note(Caveat(note))
-        for leaf in problem.opaque:
-            report = report.with_note(Caveat(f"{leaf} counts as a constant: {OPAQUE}"))
-        for leaf in problem.unchecked:
-            report = report.with_note(f"{leaf} holds no floats, so its gradient is not checked")
-        return report
+        cotangent = self.recorded and self.recorded[0]
+        notes = blind_spots(problem, self.backward, cotangent, report.ok)
+        return dataclasses.replace(report, notes=(*report.notes, *notes))
 
     def _against_reference(self, name: str, problem: Problem, seed: int, count: int) -> Report:
-        if (oracle := self._oracle(problem)) is None:
-            return self._by_differences(name, problem, seed)
+        oracle = self._oracle(problem)
         report = self._judge(name, problem, oracle, seed, count)
         if report.ok and isinstance(self.backward, TorchBackward):
             report = self._as_autograd_may_call(self.backward, report, problem, oracle)
-        if "custom_vjp" not in oracle.rules:
+        if oracle is None or "custom_vjp" not in oracle.rules:
             return report
         return report.with_note(
             "a custom_vjp in the reference was taken as true; to check that, give no other gradient"
         )
 
     def _as_autograd_may_call(
-        self, torch: TorchBackward, passed: Report, problem: Problem, oracle: Oracle
+        self, torch: TorchBackward, passed: Report, problem: Problem, oracle: Oracle | None
     ) -> Report:
-        cotangents = [next(random_cotangents(oracle.outputs, 1, passed.seed))]
-        outputs = cache(partial(self._own_outputs, problem))
+        cotangents = self._cotangents(problem.output_types(), passed.seed, 1)[0]
+        usual = dense(problem.arrays, self.gradients(problem, cotangents))
         for backward, note in torch.variants(self.args):
             gradients = partial(self._replace(backward=backward).gradients, problem)
-            other = judge(passed.name, problem, oracle, gradients, cotangents, passed.seed, outputs)
+            with suppress(MalformedGradients):  # the judge reports it
+                if not any(map(_differs, dense(usual, gradients(cotangents)), usual, strict=True)):
+                    continue
+            other = self._judge(passed.name, problem, oracle, passed.seed, 1, gradients)
             if other.verdict is Verdict.FAIL:
                 return other.with_note(note)
         note = Caveat("the backward writes into its cotangent, which other branches may share")
@@ -99,7 +93,7 @@ class Subject(NamedTuple):
         oracle = None if self.by_differences else self._oracle_without_rules(problem)
         report = self._judge(name, problem, oracle, seed, count) if oracle else None
         if report is None or any(f.verdict is Verdict.INCONCLUSIVE for f in report.findings):
-            return self._by_differences(name, problem, seed)
+            return self._judge(name, problem, None, seed, count)
         if rules_in(jax.make_jaxpr(problem.flat(self.reference))(*problem.arrays)):
             return report
         note = "there is no custom rule but JAX's own, so autodiff was compared with itself"
@@ -158,7 +152,7 @@ class Subject(NamedTuple):
         """Float64 arguments count as float32 if the code under test is JAX without x64."""
         problem = self.problem()
         narrow = problem.narrowed()
-        if narrow.needs_x64 == problem.needs_x64:
+        if narrow.needs_x64 == problem.needs_x64 or isinstance(self.reference, NumpyForward):
             return problem
         if self.backward or self.recorded:
             given = self.given(problem, [np.ones(y.shape) for y in problem.output_types()])
@@ -179,19 +173,26 @@ class Subject(NamedTuple):
             )
         return [leaves]
 
-    def _by_differences(self, name: str, problem: Problem, seed: int) -> Report:
-        def draw(outputs: Arrays) -> Arrays:
-            return self._cotangents(outputs, seed, 1)[0]
-
-        backward = partial(self.gradients, problem)
-        return judge_by_differences(name, problem, backward, draw, seed, bool(self.recorded))
-
-    def _judge(self, name: str, problem: Problem, oracle: Oracle, seed: int, count: int) -> Report:
-        cotangents = self._cotangents(oracle.outputs, seed, count)
-        backward = partial(self.gradients, problem)
+    def _judge(
+        self,
+        name: str,
+        problem: Problem,
+        oracle: Oracle | None,
+        seed: int,
+        count: int,
+        backward: Backward | None = None,
+    ) -> Report:
+        """By finite differences if there is no oracle. `backward` replaces the one under test."""
+        backward = backward or partial(self.gradients, problem)
         outputs = cache(partial(self._own_outputs, problem))
-        report = judge(name, problem, oracle, backward, cotangents, seed, outputs)
-        wanted = oracle.value(problem.arrays) if outputs() else []
+        draw = partial(self._cotangents, seed=seed, count=count)
+        if oracle:
+            report = judge(name, problem, oracle, backward, draw(oracle.outputs), seed, outputs)
+            value: Callable[[Arrays], Arrays] = oracle.value
+        else:
+            report = judge_by_differences(name, problem, backward, draw, seed, bool(self.recorded))
+            value = partial(widening.run, problem.flat(self.reference))
+        wanted = value(problem.arrays) if outputs() else []
         if not any(map(_differs, outputs(), wanted, strict=False)):
             return report
         note = "the forward results differ from the reference's"
@@ -215,5 +216,6 @@ def _differs(got: np.ndarray, want: np.ndarray, share: float = 1e-4) -> bool:
     share = max(64 * float(jnp.finfo(got.dtype).eps), share)
     with np.errstate(invalid="ignore"):
         return got.shape != want.shape or bool(
-            magnitude(got - want).max(initial=0) > share * magnitude(want).max(initial=0)
+            (np.isfinite(got) != np.isfinite(want)).any()
+            or magnitude(got - want).max(initial=0) > share * magnitude(want).max(initial=0)
         )

@@ -192,3 +192,25 @@ def test_a_call_in_the_style_of_gradcheck_is_refused(torch):
     for function, x in (Square.apply, X), (lambda x: Square.apply(x), torch.tensor(X)):
         with pytest.raises(MsjaxError, match=r"backward=torch_backward"):
             check_gradient(function, (x,))
+
+
+def test_a_forward_that_is_random_or_not_finite_is_named(rng):
+    check = partial(check_gradient, args=(X,), backward=lambda dy, x: dy)
+    assert "fix its seed" in str(check(numpy_forward(lambda x: x * rng.random(x.shape))))
+    assert check(numpy_forward(lambda x: x * np.inf)).verdict == "reference not finite"
+
+
+def test_differences_also_compare_the_forwards_and_try_a_strided_cotangent(torch):
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return 2 * x
+
+        @staticmethod
+        def backward(context, dy):
+            return 2 * dy.as_strided(dy.shape, (dy.shape[1], 1))
+
+    report = check_gradient(torch_forward(Twice), (X,), backward=torch_backward(Twice))
+    assert "only a strided cotangent fails" in str(report)
+    with pytest.warns(UserWarning, match="forward results differ"):
+        assert_gradient(numpy_forward(np.sin), (X,), candidate=lambda x: jnp.sin(x) + 1)

@@ -1,0 +1,34 @@
+"""What a check could not see, because of what it was given."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from msjax.check.problem import OPAQUE, Problem, is_float, to_numpy
+from msjax.check.pytorch import TorchBackward
+from msjax.check.report import Caveat
+
+
+def blind_spots(problem: Problem, backward: Any, cotangent: Any, is_ok: bool) -> Iterator[str]:
+    """Notes for a report. `cotangent` is the recorded one, if there is one."""
+    for leaf in map(to_numpy, jax.tree.leaves(cotangent)):
+        if leaf.size > 1 and is_float(leaf) and leaf.min() == leaf.max() != 0:
+            yield Caveat(
+                "a constant cotangent hides a forgotten or permuted one: record a random one"
+            )
+            break
+    for name in problem.opaque:
+        yield Caveat(f"{name} counts as a constant: {OPAQUE}")
+    for name in problem.unchecked:
+        yield f"{name} holds no floats, so its gradient is not checked"
+    if not is_ok:
+        return
+    if isinstance(backward, TorchBackward) and backward.has_parameters:
+        yield Caveat("the module's parameters were not checked; torch_backward's doc says how to")
+    for name, array in zip(problem.names, problem.arrays, strict=True):
+        if array.size > 1 and (array == 1).all():
+            yield Caveat(f"{name} is all ones, which hides a forgotten factor")
+        elif array.ndim == 2 and array.size > 1 and np.array_equal(array, array.T):
+            yield f"{name} is symmetric, which hides a forgotten transposition"

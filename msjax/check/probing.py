@@ -1,0 +1,143 @@
+"""Compares one argument's gradient with finite differences.
+
+A sample of elements is checked one by one. The others are moved in groups, and a group that
+disagrees is halved down to one element, so only single elements ever fail.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from msjax.check.differences import Differences, Slope
+from msjax.check.report import Caveat, Finding, Verdict
+from msjax.check.tolerance import Precision, magnitude, typical
+
+SAMPLE, _GROUPS, _SUSPECTS = 400, 64, 3
+_FINE = 1e-3  # the relative error that a pass is expected to rule out
+_OTHER_STEPS = 1 / 8, 1 / 64, 8
+_ZERO = "the forward does not change with this argument beyond its rounding, so zeros would pass"
+_BLURRED = (
+    "the forward's rounding or kinks hide its slope: compute it in float64, "
+    "on a smaller shape, or without its last sum"
+)
+
+
+class _Probe(NamedTuple):
+    """What the backward gave for one slope, that value's own rounding, and the estimate."""
+
+    got: float
+    noise: float
+    slope: Slope
+
+
+class _Comparison:
+    def __init__(self, probes: list[_Probe], precision: Precision) -> None:
+        self.got, noises = np.array([probe[:2] for probe in probes]).T
+        self.want = np.array([probe.slope.terms.sum() for probe in probes])
+        sizes = np.array([np.linalg.norm(probe.slope.terms) for probe in probes])
+        doubts, scales = np.array([probe.slope.doubt for probe in probes]), sizes + typical(sizes)
+        self.bounds = doubts + 2 * noises + precision.of_terms * scales + precision.tiny
+        distances = np.nan_to_num(abs(self.got - self.want), nan=np.inf, posinf=np.inf)
+        self.excess = np.where(np.isfinite(self.bounds), distances / self.bounds, 0)
+        self.errors = distances / np.where(scales, scales, 1)
+        self.wrong = self.excess > 1
+        # A saturated function has a few large slopes among many that vanish.
+        self.large = sizes + max(typical(sizes), np.quantile(magnitude(sizes), 0.9))
+        self.sure = doubts + noises <= max(0.01, 2 * precision.of_terms) * self.large
+
+    def cause(self) -> str | None:
+        factor = self.got @ self.want / (self.want @ self.want)
+        fits = abs(self.got - factor * self.want) <= max(abs(factor), 1) * self.bounds
+        return f"it is {factor:.4g} times the true value" if fits.all() else None
+
+
+class Outcome(NamedTuple):
+    """`resolution` is the least relative error that would show, or 0 if no other step can help."""
+
+    finding: Finding
+    resolution: float = 0
+    is_covered: bool = True  # whether the groups were clear enough to show a wrong element
+    zero_within: float = np.inf  # for a gradient that the differences cannot tell from zero
+    size: float = 0  # of a gradient that passed
+
+    def is_coarse(self, precision: Precision) -> bool:
+        return self.resolution > max(_FINE, 2 * precision.of_terms)
+
+    def caveats(self, precision: Precision) -> Iterator[Caveat]:
+        name = self.finding.name
+        if self.finding.verdict.ok and self.is_coarse(precision):
+            share = f"{100 * self.resolution:.1f}%"
+            yield Caveat(
+                f"in {name}, errors below about {share} would pass: try float64, or fewer elements"
+            )
+        if self.finding.verdict.ok and not self.is_covered:
+            yield Caveat(f"only {SAMPLE} elements of {name} were checked: the others are blurred")
+
+
+class Gradient(NamedTuple):
+    """One argument's gradient. Positions are flat."""
+
+    differences: Differences
+    got: np.ndarray
+    noise: np.ndarray
+    precision: Precision
+    rng: np.random.Generator
+
+    def judged(self, name: str, dtype: np.dtype) -> Outcome:
+        shape, size = self.got.shape, self.got.size
+        # Between them, the first and the last element lie on every border.
+        order = np.array([*{0, size - 1}, *(1 + self.rng.permutation(max(size - 2, 0)))])
+        sample, others = np.split(order, [SAMPLE])
+        suspects, is_covered = self._search(others) if others.size else ([], True)
+        indices = [np.unravel_index(position, shape) for position in (*sample, *suspects)]
+        probes = [_Probe(self.got[i], self.noise[i], self.differences.at(i)) for i in indices]
+        found, identity = _Comparison(probes, self.precision), (name, shape, str(dtype))
+        for at in np.argsort(-found.errors):
+            if found.wrong[at] and self._is_confirmed(indices[at], found.want[at]):
+                count = max(round(found.wrong[: len(sample)].mean() * size), int(found.wrong.sum()))
+                index, error = tuple(map(int, indices[at])), float(found.errors[at])
+                worst = float(found.got[at]), float(found.want[at]), float(found.bounds[at])
+                failure = Finding(
+                    *identity, Verdict.FAIL, error, count, index, *worst, found.cause()
+                )
+                return Outcome(failure)
+        clear = found.sure & ~found.wrong
+        if (abs(found.want) <= found.bounds).all():
+            zero = Finding(*identity, Verdict.INCONCLUSIVE, cause=_ZERO)
+            return Outcome(zero, np.inf, zero_within=found.bounds.max())
+        if clear.mean() <= 0.5:
+            return Outcome(Finding(*identity, Verdict.INCONCLUSIVE, cause=_BLURRED), np.inf)
+        error = float(found.errors.max(initial=0, where=clear & (found.bounds < abs(found.want))))
+        resolution = float(np.median((found.bounds / found.large)[clear]))
+        return Outcome(
+            Finding(*identity, Verdict.PASS, error), resolution, is_covered, size=found.large.min()
+        )
+
+    def _is_confirmed(self, index: Any, want: float) -> bool:
+        """Whether no other step sides with the backward, as one does beside a pole or a kink."""
+        others = (self.differences.at(index, stretch).terms.sum() for stretch in _OTHER_STEPS)
+        return not any(abs(other - self.got[index]) < abs(other - want) for other in others)
+
+    def _search(self, positions: np.ndarray) -> tuple[list[int], bool]:
+        """The likeliest wrong elements, and whether most groups had a clear slope."""
+        groups = np.array_split(positions, min(_GROUPS, len(positions)))
+        found = self._compared(groups)
+        worst = (groups[i] for i in np.argsort(-found.excess)[:_SUSPECTS] if found.wrong[i])
+        return list(map(self._narrowed, worst)), bool(found.sure.mean() > 0.9)
+
+    def _narrowed(self, group: np.ndarray) -> int:
+        while len(group) > 1:
+            halves = np.array_split(group, 2)
+            group = halves[np.argmax(self._compared(halves).excess)]
+        return int(group[0])
+
+    def _compared(self, groups: list[np.ndarray]) -> _Comparison:
+        return _Comparison(list(map(self._together, groups)), self.precision)
+
+    def _together(self, group: np.ndarray) -> _Probe:
+        """Random signs keep a group's errors from cancelling."""
+        index = np.unravel_index(group, self.got.shape)
+        direction = self.differences.steps[index] * self.rng.choice([-1, 1], len(group))
+        noise = float(np.linalg.norm(self.noise[index] * direction))
+        return _Probe(self.got[index] @ direction, noise, self.differences.along(index, direction))
