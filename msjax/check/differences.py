@@ -20,7 +20,10 @@ class Slope(NamedTuple):
 
 def scales(array: np.ndarray) -> np.ndarray:
     """For each element, the size that a step should be small beside."""
-    return np.maximum(magnitude(array), min(typical(magnitude(array)) or 1, 1))
+    sizes = magnitude(array)
+    if sizes.size and 0 < (spread := sizes.std()) < sizes.min() / 16:  # far from zero
+        return np.maximum(spread, sizes / 256)
+    return np.maximum(sizes, min(typical(sizes) or 1, 1))
 
 
 class Differences:

@@ -1,7 +1,7 @@
 """Judges a backward by finite differences, where autodiff cannot follow the forward."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,13 +9,14 @@ import numpy as np
 from msjax.check import widening
 from msjax.check.diagnosis import IGNORED_COTANGENT, NO_GRADIENT
 from msjax.check.differences import Differences
-from msjax.check.judge import NOTHING_TO_CHECK, Backward, dense, type_mismatches, varies
+from msjax.check.judge import NOTHING_TO_CHECK, dense, type_mismatches, varies
 from msjax.check.probing import SAMPLE, Gradient, Outcome
 from msjax.check.problem import Arrays, MalformedGradients, Problem
 from msjax.check.report import Finding, Report, Verdict
 from msjax.check.tolerance import Precision, magnitude
 
 _FACTORS = 0.57, 0.63, 0.71, 0.77, 0.83, 0.91
+_NUDGES = 6
 _RANDOM = "the forward gives other results for the same arguments: fix its seed, or reset its state"
 _NOT_FINITE = "the forward gives NaN or infinity at these arguments, which has no differences"
 
@@ -23,7 +24,7 @@ _NOT_FINITE = "the forward gives NaN or infinity at these arguments, which has n
 def judge_by_differences(
     name: str,
     problem: Problem,
-    backward: Backward,
+    backward: Callable[[Problem, Arrays], Sequence[np.ndarray | None]],
     draw: Callable[[Arrays], list[Arrays]],
     seed: int,
     is_recorded: bool,
@@ -44,7 +45,7 @@ def judge_by_differences(
         return report([], _RANDOM)
     cotangents = draw(outputs)[0]
     try:
-        gradients = backward(cotangents)
+        gradients = backward(problem, cotangents)
     except MalformedGradients as error:
         return report([], str(error), verdict=Verdict.FAIL)
     if mismatches := type_mismatches(problem, gradients):
@@ -73,12 +74,26 @@ def judge_by_differences(
         function, arrays, epsilon = widening.widest(flat, problem.arrays, rng)
         gots = [np.asarray(got, np.float64) for got in dense(problem.arrays, gradients)]
         scaled = [
-            dense(gots, backward([np.asarray(c * factor, c.dtype) for c in cotangents]))
+            dense(gots, backward(problem, [np.asarray(c * factor, c.dtype) for c in cotangents]))
             for factor in _FACTORS
         ]
         noises = _rounding(gots, scaled, precision)
+        if not varies(gradients, backward(problem, cotangents)):  # a stale buffer is no excuse
+            for near in _nudged(problem, rng):
+                each = zip(noises, dense(gots, backward(near, cotangents)), gots, strict=True)
+                noises = [np.maximum(noise, magnitude(other - got)) for noise, other, got in each]
         outcomes = [judged(leaf) for leaf, got in enumerate(gots) if got.size]
     return report(list(_with_zeros_passed(outcomes)), *_notes(outcomes, precision))
+
+
+def _nudged(problem: Problem, rng: np.random.Generator) -> Iterator[Problem]:
+    """With arguments that differ in their last bits, which moves a gradient at a tie or a pole."""
+    epsilons = [Precision.of([array.dtype]).epsilon for array in problem.arrays]
+    for _ in range(_NUDGES):
+        pairs = zip(problem.arrays, epsilons, strict=True)
+        yield problem.with_arrays(
+            [np.asarray(a * (1 + e * rng.integers(-2, 3, a.shape)), a.dtype) for a, e in pairs]
+        )
 
 
 def _notes(outcomes: list[Outcome], precision: Precision) -> Iterator[str]:

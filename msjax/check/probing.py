@@ -37,14 +37,15 @@ class _Comparison:
         self.want = np.array([probe.slope.terms.sum() for probe in probes])
         sizes = np.array([np.linalg.norm(probe.slope.terms) for probe in probes])
         doubts, scales = np.array([probe.slope.doubt for probe in probes]), sizes + typical(sizes)
-        self.bounds = doubts + 2 * noises + precision.of_terms * scales + precision.tiny
+        # A saturated function has a few large slopes among many that vanish.
+        self.large = sizes + max(typical(sizes), np.quantile(magnitude(sizes), 0.9))
+        rounding = precision.of_terms * scales + precision.of_inputs * self.large + precision.tiny
+        self.bounds = doubts + 2 * noises + rounding
         distances = np.nan_to_num(abs(self.got - self.want), nan=np.inf, posinf=np.inf)
         self.excess = np.where(np.isfinite(self.bounds), distances / self.bounds, 0)
         self.errors = distances / np.where(scales, scales, 1)
-        self.wrong = self.excess > 1
-        # A saturated function has a few large slopes among many that vanish.
-        self.large = sizes + max(typical(sizes), np.quantile(magnitude(sizes), 0.9))
         self.sure = doubts + noises <= max(0.01, 2 * precision.of_terms) * self.large
+        self.wrong = self.excess > np.where(self.sure, 1, 4)  # a large doubt is itself uncertain
 
     def cause(self) -> str | None:
         factor = self.got @ self.want / (self.want @ self.want)

@@ -60,6 +60,7 @@ class Problem:
         self._argument_names = names = names or parameter_names(function, len(self.args))
         self._leaf_names = [names[path[0].idx] + keystr(path[1:]) for path, _ in paths]
         self.names = [self._leaf_names[i] for i in self.positions]
+        self._outputs: Any = None  # their structure, once `flat` has seen it
         self.unchecked: list[str] = []  # integer arrays that a backward gave a gradient for
         self.uses_jax_arrays = any(isinstance(self._leaves[i], jax.Array) for i in self.positions)
         self.needs_x64 = jnp.result_type(float) == "float64" or any(
@@ -88,7 +89,9 @@ class Problem:
 
     def with_arrays(self, arrays: Arrays) -> Problem:
         args = self.arguments([self.native(array) for array in arrays])
-        return Problem(self.function, args, self._argument_names)
+        other = Problem(self.function, args, self._argument_names)
+        other._outputs = self._outputs
+        return other
 
     def native(self, array: Any) -> Any:
         """A fresh array of the kind that the user passed: a kernel may write into its inputs."""

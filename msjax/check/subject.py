@@ -13,7 +13,7 @@ import numpy as np
 from msjax.check import widening
 from msjax.check.blind_spots import blind_spots
 from msjax.check.cotangents import random_cotangents
-from msjax.check.judge import Backward, dense, judge
+from msjax.check.judge import dense, judge
 from msjax.check.judge_differences import judge_by_differences
 from msjax.check.numpy_forward import NumpyForward
 from msjax.check.oracle import Oracle
@@ -79,11 +79,12 @@ class Subject(NamedTuple):
         cotangents = self._cotangents(problem.output_types(), passed.seed, 1)[0]
         usual = dense(problem.arrays, self.gradients(problem, cotangents))
         for backward, note in torch.variants(self.args):
-            gradients = partial(self._replace(backward=backward).gradients, problem)
+            variant = self._replace(backward=backward)
             with suppress(MalformedGradients):  # the judge reports it
-                if not any(map(_differs, dense(usual, gradients(cotangents)), usual, strict=True)):
+                got = dense(usual, variant.gradients(problem, cotangents))
+                if not any(map(_differs, got, usual, strict=True)):
                     continue
-            other = self._judge(passed.name, problem, oracle, passed.seed, 1, gradients)
+            other = self._judge(passed.name, problem, oracle, passed.seed, 1, variant)
             if other.verdict is Verdict.FAIL:
                 return other.with_note(note)
         note = Caveat("the backward writes into its cotangent, which other branches may share")
@@ -180,17 +181,18 @@ class Subject(NamedTuple):
         oracle: Oracle | None,
         seed: int,
         count: int,
-        backward: Backward | None = None,
+        variant: Subject | None = None,
     ) -> Report:
-        """By finite differences if there is no oracle. `backward` replaces the one under test."""
-        backward = backward or partial(self.gradients, problem)
+        """By finite differences if there is no oracle. A `variant` gives the gradients instead."""
+        gradients = (variant or self).gradients
         outputs = cache(partial(self._own_outputs, problem))
         draw = partial(self._cotangents, seed=seed, count=count)
         if oracle:
+            backward = partial(gradients, problem)
             report = judge(name, problem, oracle, backward, draw(oracle.outputs), seed, outputs)
             value: Callable[[Arrays], Arrays] = oracle.value
         else:
-            report = judge_by_differences(name, problem, backward, draw, seed, bool(self.recorded))
+            report = judge_by_differences(name, problem, gradients, draw, seed, bool(self.recorded))
             value = partial(widening.run, problem.flat(self.reference))
         wanted = value(problem.arrays) if outputs() else []
         if not any(map(_differs, outputs(), wanted, strict=False)):

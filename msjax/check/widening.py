@@ -68,6 +68,8 @@ def _noise(function: Function, arrays: Arrays, rng: np.random.Generator) -> floa
     noises = [0.0]
     for values in map(np.stack, zip(*results, strict=True)):
         if size := typical(magnitude(values)):
+            if (np.float32(values) == values).all() and (values % 1).any():
+                return np.inf
             # A quantile, since a few elements may cross a kink.
             noises.append(np.quantile(magnitude(np.diff(values, 4, 0)), 0.8) / size)
     return float(max(noises))

@@ -214,3 +214,18 @@ def test_differences_also_compare_the_forwards_and_try_a_strided_cotangent(torch
     assert "only a strided cotangent fails" in str(report)
     with pytest.warns(UserWarning, match="forward results differ"):
         assert_gradient(numpy_forward(np.sin), (X,), candidate=lambda x: jnp.sin(x) + 1)
+
+
+def test_edges_raise_no_alarm_at_ties_or_far_from_zero(rng):
+    x, w = rng.standard_normal((2, 6, 6), "float32")
+
+    def hidden(x, w):
+        return np.maximum(x @ w, 0).sum()
+
+    def hidden_grad(dy, x, w):
+        passed = dy * (x @ w > 0)
+        return passed @ w.T, x.T @ passed
+
+    assert check_gradient(numpy_forward(hidden), (x, w), backward=hidden_grad, edges=True).ok
+    softmax = numpy_forward(peaked_softmax)
+    assert check_gradient(softmax, (x,), backward=peaked_softmax_grad, edges=["offset"]).ok
