@@ -151,7 +151,8 @@ def _check(
     if report.ok:
         for label, variant in variants(subject):
             other = stress.concluded(label, _check_variant(label, variant, check))
-            notes.append(f"{label}: {other.verdict}")
+            limits = [n for n in other.notes if isinstance(n, Caveat) and n not in report.notes]
+            notes.append("; ".join([f"{label}: {other.verdict}", *limits]))
             if other.verdict is Verdict.FAIL:
                 notes += calling.stale_state(subject, variant)
                 subject, report = variant, dataclasses.replace(other, name=f"{report.name} {label}")

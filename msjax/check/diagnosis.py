@@ -18,6 +18,7 @@ _DIFFUSE = (
     "look for a missing term, as at a loop's end, an approximate formula or a lower precision"
 )
 NO_GRADIENT = "no gradient was returned, as for an unused argument; close over a constant"
+UNSHARED = "tied elements each take the whole gradient or none, where they must share it"
 IGNORED_COTANGENT = "the cotangent is ignored: the result is the same for every one"
 
 
@@ -52,8 +53,7 @@ def explain(
     evidence = _Evidence(worst, leaf)
     causes = itertools.chain(
         [NO_GRADIENT] * (results[0] is None),
-        ["tied elements each take the whole gradient or none, where they must share it"]
-        * worst.overcounted,
+        [UNSHARED] * worst.overcounted,
         evidence.of_values(results, problem.names),
         evidence.of_order(),
         _lost_terms(terms, got, bound + doubt, worst),

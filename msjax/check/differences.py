@@ -40,8 +40,8 @@ class Differences:
     ) -> None:
         self._function, self._arrays, self._cotangents = function, arrays, cotangents
         self._leaf, self._epsilon = leaf, epsilon
-        self._origin = np.asarray(arrays[leaf], np.float64)
-        self.steps = stretch * 2.0 ** np.round(np.log2(epsilon ** (1 / 3) * scales(self._origin)))
+        self.origin = np.asarray(arrays[leaf], np.float64)
+        self.steps = stretch * 2.0 ** np.round(np.log2(epsilon ** (1 / 3) * scales(self.origin)))
         self._here = self._weighted(arrays)
         self._largest = magnitude(self._here).max(initial=0)
 
@@ -57,7 +57,7 @@ class Differences:
         def moved(steps: int) -> np.ndarray:
             arrays = list(self._arrays)
             arrays[self._leaf] = arrays[self._leaf].copy()
-            arrays[self._leaf][index] = self._origin[index] + steps * direction
+            arrays[self._leaf][index] = self.origin[index] + steps * direction
             return self._weighted(arrays)
 
         here, (far_back, back, ahead, far_ahead) = self._here, map(moved, (-2, -1, 1, 2))

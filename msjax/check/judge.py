@@ -15,6 +15,7 @@ from msjax.check.tolerance import Precision, magnitude, typical
 type Backward = Callable[[Arrays], Sequence[np.ndarray | None]]
 
 NOTHING_TO_CHECK = "nothing to check: the arguments or the outputs hold no floating-point values"
+UNREPEATABLE = "the same call gives other results: a buffer is not zeroed, or it is random"
 _LONG_AXIS = 1024
 _ENOUGH_WRONG = 1000  # to show a failure's pattern without another cotangent
 
@@ -73,7 +74,7 @@ def judge(
         return report(Verdict.INCONCLUSIVE, findings, note)
     notes = []
     if verdict is Verdict.FAIL and varies(results[0], backward(cotangents[0])):
-        notes.append("the same call gives other results: a buffer is not zeroed, or it is random")
+        notes.append(UNREPEATABLE)
     if verdict.ok and _may_hide_a_term(findings, precision):
         hidden = f"along so long an axis, {precision.dtype} can hide a whole missing term"
         notes.append(Caveat(f"{hidden}: check a small shape or float32 too"))

@@ -9,7 +9,7 @@ import numpy as np
 from msjax.check import widening
 from msjax.check.diagnosis import IGNORED_COTANGENT, NO_GRADIENT
 from msjax.check.differences import Differences
-from msjax.check.judge import NOTHING_TO_CHECK, dense, type_mismatches, varies
+from msjax.check.judge import NOTHING_TO_CHECK, UNREPEATABLE, dense, type_mismatches, varies
 from msjax.check.probing import SAMPLE, Gradient, Outcome
 from msjax.check.problem import Arrays, MalformedGradients, Problem
 from msjax.check.report import Finding, Report, Verdict
@@ -17,7 +17,10 @@ from msjax.check.tolerance import Precision, magnitude
 
 _FACTORS = 0.57, 0.63, 0.71, 0.77, 0.83, 0.91
 _NUDGES = 6
-_RANDOM = "the forward gives other results for the same arguments: fix its seed, or reset its state"
+_RANDOM = (
+    "the forward gives other results for the same arguments: fix its seed, reset its state, "
+    "or give C code its own dtype"
+)
 _NOT_FINITE = "the forward gives NaN or infinity at these arguments, which has no differences"
 
 
@@ -50,6 +53,8 @@ def judge_by_differences(
         return report([], str(error), verdict=Verdict.FAIL)
     if mismatches := type_mismatches(problem, gradients):
         return report(mismatches)
+    if varies(gradients, backward(problem, cotangents)):
+        return report([], UNREPEATABLE, verdict=Verdict.FAIL)
     # Never that of float64, which neither a difference nor a solver's tolerance reaches.
     precision = Precision.of([np.float32, *(array.dtype for array in (*problem.arrays, *outputs))])
 
@@ -57,7 +62,7 @@ def judge_by_differences(
         tries: list[Outcome] = []
         for stretch in 1, 16:  # a sum over many elements is large beside its slopes
             differences = Differences(function, arrays, cotangents, leaf, epsilon, stretch)
-            gradient = Gradient(differences, gots[leaf], noises[leaf], precision, rng)
+            gradient = Gradient(differences, gots[leaf], noises[leaf], floor, precision, rng)
             tries.append(gradient.judged(problem.names[leaf], problem.arrays[leaf].dtype))
             if not tries[-1].is_coarse(precision):
                 break
@@ -77,11 +82,11 @@ def judge_by_differences(
             dense(gots, backward(problem, [np.asarray(c * factor, c.dtype) for c in cotangents]))
             for factor in _FACTORS
         ]
-        noises = _rounding(gots, scaled, precision)
-        if not varies(gradients, backward(problem, cotangents)):  # a stale buffer is no excuse
-            for near in _nudged(problem, rng):
-                each = zip(noises, dense(gots, backward(near, cotangents)), gots, strict=True)
-                noises = [np.maximum(noise, magnitude(other - got)) for noise, other, got in each]
+        floor = precision.of_terms * max(magnitude(got).max(initial=0) for got in gots)
+        noises = _rounding(gots, scaled, precision, floor)
+        for near in _nudged(problem, rng):
+            each = zip(noises, dense(gots, backward(near, cotangents)), gots, strict=True)
+            noises = [np.maximum(noise, magnitude(other - got)) for noise, other, got in each]
         outcomes = [judged(leaf) for leaf, got in enumerate(gots) if got.size]
     return report(list(_with_zeros_passed(outcomes)), *_notes(outcomes, precision))
 
@@ -115,7 +120,7 @@ def _with_zeros_passed(outcomes: list[Outcome]) -> Iterator[Finding]:
         yield replace(finding, verdict=Verdict.PASS, cause=None) if is_zero else finding
 
 
-def _rounding(got: Arrays, scaled: list[Arrays], precision: Precision) -> Arrays:
+def _rounding(got: Arrays, scaled: list[Arrays], precision: Precision, limit: float) -> Arrays:
     """The backward's own rounding, which is large where its terms cancel.
 
     A gradient is linear in the cotangents, so scaling those changes nothing else. The limit
@@ -128,5 +133,4 @@ def _rounding(got: Arrays, scaled: list[Arrays], precision: Precision) -> Arrays
     largest = [magnitude(each).max(initial=0) for each in got]
     # In half precision the saved activations are rounded too, and alike in every call.
     saved = precision.epsilon * (precision.dtype.itemsize <= 2)
-    limit = precision.of_terms * max(largest, default=0)
     return [n.clip(saved * size, limit) for n, size in zip(noises, largest, strict=True)]

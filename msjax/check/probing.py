@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from msjax.check.diagnosis import UNSHARED
 from msjax.check.differences import Differences, Slope
 from msjax.check.report import Caveat, Finding, Verdict
 from msjax.check.tolerance import Precision, magnitude, typical
@@ -60,6 +61,7 @@ class Outcome(NamedTuple):
     resolution: float = 0
     is_covered: bool = True  # whether the groups were clear enough to show a wrong element
     zero_within: float = np.inf  # for a gradient that the differences cannot tell from zero
+    unclear: float = 0  # the share of the sample that could not be judged
     size: float = 0  # of a gradient that passed
 
     def is_coarse(self, precision: Precision) -> bool:
@@ -72,8 +74,11 @@ class Outcome(NamedTuple):
             yield Caveat(
                 f"in {name}, errors below about {share} would pass: try float64, or fewer elements"
             )
+        cause = "because of kinks, ties or the forward's rounding"
+        if self.finding.verdict.ok and self.unclear > 0.05:
+            yield Caveat(f"about {self.unclear:.0%} of {name} could not be judged, {cause}")
         if self.finding.verdict.ok and not self.is_covered:
-            yield Caveat(f"only {SAMPLE} elements of {name} were checked: the others are blurred")
+            yield Caveat(f"only {SAMPLE} elements of {name} were checked, {cause}")
 
 
 class Gradient(NamedTuple):
@@ -82,6 +87,7 @@ class Gradient(NamedTuple):
     differences: Differences
     got: np.ndarray
     noise: np.ndarray
+    floor: float  # the most that rounding may leave of the largest gradient of any argument
     precision: Precision
     rng: np.random.Generator
 
@@ -103,6 +109,8 @@ class Gradient(NamedTuple):
                     *identity, Verdict.FAIL, error, count, index, *worst, found.cause()
                 )
                 return Outcome(failure)
+        if unshared := self._at_ties(*identity):
+            return Outcome(unshared)
         clear = found.sure & ~found.wrong
         if (abs(found.want) <= found.bounds).all():
             zero = Finding(*identity, Verdict.INCONCLUSIVE, cause=_ZERO)
@@ -111,9 +119,28 @@ class Gradient(NamedTuple):
             return Outcome(Finding(*identity, Verdict.INCONCLUSIVE, cause=_BLURRED), np.inf)
         error = float(found.errors.max(initial=0, where=clear & (found.bounds < abs(found.want))))
         resolution = float(np.median((found.bounds / found.large)[clear]))
-        return Outcome(
-            Finding(*identity, Verdict.PASS, error), resolution, is_covered, size=found.large.min()
-        )
+        passed, unclear = Finding(*identity, Verdict.PASS, error), 1 - clear.mean()
+        return Outcome(passed, resolution, is_covered, unclear=unclear, size=found.large.min())
+
+    def _at_ties(self, name: str, shape: tuple[int, ...], dtype: str) -> Finding | None:
+        """Equal elements stay tied if they move as one, so the sum of their gradients is exact."""
+        origin = self.differences.origin
+        values, counts = np.unique(origin[np.isfinite(origin)], return_counts=True)
+        for value in self.rng.permutation(values[counts > 1])[:_GROUPS]:
+            tied = origin == value
+            step = self.differences.steps[tied][0]
+            terms, doubt = self.differences.along(tied, step)
+            got, want = float(self.got[tied].sum()), float(terms.sum() / step)
+            size = max(np.linalg.norm(terms) / step, np.linalg.norm(self.got[tied]))
+            bound = float(max(0.05, 4 * self.precision.of_terms) * size + self.floor)
+            is_smooth = doubt / step < _FINE * size
+            if is_smooth and abs(got - want) > bound:
+                index = tuple(map(int, np.argwhere(tied)[0]))
+                cause = f"{UNSHARED} (the values are sums over all that equal {value:.7g})"
+                error, count = abs(got - want) / size, int(tied.sum())
+                worst = index, got, want, bound
+                return Finding(name, shape, dtype, Verdict.FAIL, error, count, *worst, cause)
+        return None
 
     def _is_confirmed(self, index: Any, want: float) -> bool:
         """Whether no other step sides with the backward, as one does beside a pole or a kink."""

@@ -715,7 +715,7 @@ def test_differences_find_one_wrong_element_among_thousands(root):
 
 def test_differences_warn_where_kinks_leave_only_their_sample(rng):
     x = rng.standard_normal(20_000) * (rng.random(20_000) > 0.3)
-    with pytest.warns(UserWarning, match="only 400 elements of x"):
+    with pytest.warns(UserWarning, match=r"only 400 elements of x|about \d+% of x could not be"):
         assert_gradient(
             lambda x: abs(x) * root_by_loop(jnp.ones_like(x) + 0 * x),
             (x,),

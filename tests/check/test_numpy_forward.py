@@ -164,7 +164,7 @@ def test_a_gradient_of_zero_passes_beside_another_and_only_zero_does(dtype):
         return dx, dx.sum(0) + error, None
 
     check = partial(check_gradient, numpy_forward(centred), (X.astype(dtype), X[0], X[1]))
-    assert check(backward=partial(backward, 0)).verdict == "pass"
+    assert check(backward=partial(backward, 0), edges=["ties"]).verdict == "pass"
     assert check(backward=partial(backward, 0.01)).verdict == "fail"
 
 
@@ -229,3 +229,23 @@ def test_edges_raise_no_alarm_at_ties_or_far_from_zero(rng):
     assert check_gradient(numpy_forward(hidden), (x, w), backward=hidden_grad, edges=True).ok
     softmax = numpy_forward(peaked_softmax)
     assert check_gradient(softmax, (x,), backward=peaked_softmax_grad, edges=["offset"]).ok
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_tied_maxima_must_share_their_gradient(dtype):
+    def backward(shares, dy, x):
+        wins = x == x.max(1, keepdims=True)
+        return dy[:, None] * (wins / wins.sum(1, keepdims=True) if shares else wins)
+
+    check = partial(check_gradient, numpy_forward(lambda x: x.astype(dtype).max(1)), (X,))
+    assert "must share it" in str(check(backward=partial(backward, False), edges=["ties"]))
+    report = check(backward=partial(backward, True), edges=["ties"])
+    assert (report.ok, "could not be judged" in str(report)) == (True, True)
+
+
+def test_a_buffer_that_is_never_zeroed_fails_at_once():
+    buffer = np.zeros_like(X)
+    report = check_gradient(
+        numpy_forward(np.array), (X,), backward=lambda dy, x: buffer.__iadd__(dy)
+    )
+    assert (report.verdict, "not zeroed" in str(report)) == ("fail", True)
