@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from msjax.check import calling, stress
-from msjax.check.numpy_forward import NumpyForward, numpy_forward
+from msjax.check.numpy_forward import numpy_forward
 from msjax.check.pytorch import torch_backward, torch_forward
 from msjax.check.report import Caveat, Finding, Report, Verdict
 from msjax.check.subject import Subject
@@ -32,8 +32,6 @@ _NOT_TRACEABLE = (
     jax.errors.NonConcreteBooleanIndexError,
     jax.errors.TracerIntegerConversionError,
 )
-# JAX and PyTorch have no error class for each other's arrays, but name what they got.
-_SIGNS_OF_MIXING = "Tracer", "must be Tensor, not jax", "Got tensor(", "type <class 'torch.Tensor'>"
 
 
 def check_gradient(
@@ -78,19 +76,8 @@ def check_gradient(
         raise ArgumentError("forward provides the residuals for a backward, and there is none")
     if recorded is not None and (edges or under or shrink):
         raise ArgumentError("recorded arrays cannot be rerun for edges, under or shrink")
-    if isinstance(reference, type) or hasattr(
-        getattr(reference, "__self__", None), "setup_context"
-    ):
-        raise ArgumentError(calling.REFERENCE_IS_JAX)
-    if backward is candidate is recorded is None:
-        if any(hasattr(leaf, "detach") for leaf in jax.tree.leaves(args)):
-            raise ArgumentError(calling.TORCH_CALL)
-        if isinstance(reference, NumpyForward):
-            raise ArgumentError("give the gradient to check, as backward, candidate or recorded")
-    if isinstance(reference, NumpyForward) and under:
-        raise ArgumentError("`under` is for JAX code, and cannot transform this reference")
-    if isinstance(backward, type):
-        raise ArgumentError("backward is a class; wrap a PyTorch Function in torch_backward")
+    subject = Subject(reference, args, backward, forward, candidate, recorded)
+    calling.refuse_wrong_kinds(subject, bool(under))
     if cotangents < 1 or seed < 0:
         raise ArgumentError(
             f"need a cotangent and a seed of 0 or more, got {cotangents} and {seed}"
@@ -100,7 +87,6 @@ def check_gradient(
         _chosen("under", under, stress.TRANSFORMATIONS),
     )
 
-    subject = Subject(reference, args, backward, forward, candidate, recorded)
     try:
         report = _check(
             subject,
@@ -114,10 +100,7 @@ def check_gradient(
             "depend on the arguments' values; so must a kernel, but only with `under`"
         ) from error
     except (TypeError, AttributeError, IndexError, ValueError) as error:
-        is_mixed = any(sign in str(error) for sign in _SIGNS_OF_MIXING)
-        is_converted = isinstance(error, jax.errors.TracerArrayConversionError)
-        is_stored = isinstance(error.__cause__, jax.errors.ConcretizationTypeError)  # by y[i] = x
-        if isinstance(error, ArgumentError) or not (is_mixed or is_converted or is_stored):
+        if not calling.mixes_frameworks(error):
             raise
         raise ArgumentError(calling.not_in_jax(subject)) from error
     if report.ok and report.oracle == "itself" and candidate is None:

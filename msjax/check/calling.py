@@ -10,20 +10,54 @@ import numpy as np
 
 from msjax.check.cotangents import random_cotangents
 from msjax.check.diagnosis import IGNORED_COTANGENT
+from msjax.check.numpy_forward import NumpyForward
 from msjax.check.problem import parameter_names, signature
 from msjax.check.pytorch import TorchBackward
 from msjax.check.report import Report, Verdict
 from msjax.check.subject import Subject
+from msjax.errors import ArgumentError
 
-TORCH_CALL = (
+# JAX and PyTorch have no error class for each other's arrays, but name what they got.
+_SIGNS_OF_MIXING = "Tracer", "must be Tensor, not jax", "Got tensor(", "type <class 'torch.Tensor'>"
+_TORCH_CALL = (
     "give the gradient to check; for a PyTorch function f, call "
     "check_gradient(torch_forward(f), args, backward=torch_backward(f)), from msjax.check"
 )
-REFERENCE_IS_JAX = (
+_REFERENCE_IS_JAX = (
     "the reference must be written in jax.numpy, not NumPy or PyTorch; convert a tensor that it "
     "closes over with .numpy(), and give PyTorch's function as backward=torch_backward(function). "
     "With no forward in JAX, wrap yours in msjax.check.numpy_forward or torch_forward"
 )
+
+
+def refuse_wrong_kinds(subject: Subject, is_transformed: bool) -> None:
+    """PyTorch or NumPy code in a place that would not check it."""
+    reference = subject.reference
+    is_apply = hasattr(getattr(reference, "__self__", None), "setup_context")
+    if isinstance(reference, type) or is_apply:
+        raise ArgumentError(_REFERENCE_IS_JAX)
+    if isinstance(subject.backward, type):
+        raise ArgumentError("backward is a class; wrap a PyTorch Function in torch_backward")
+    if subject.backward is subject.candidate is subject.recorded is None:
+        if _has_tensors(subject):
+            raise ArgumentError(_TORCH_CALL)
+        if isinstance(reference, NumpyForward):
+            raise ArgumentError("give the gradient to check, as backward, candidate or recorded")
+    if isinstance(reference, NumpyForward) and is_transformed:
+        raise ArgumentError("`under` is for JAX code, and cannot transform this reference")
+
+
+def mixes_frameworks(error: Exception) -> bool:
+    """Whether NumPy or PyTorch met one of JAX's tracers, or JAX a tensor."""
+    return not isinstance(error, ArgumentError) and (
+        any(sign in str(error) for sign in _SIGNS_OF_MIXING)
+        or isinstance(error, jax.errors.TracerArrayConversionError)
+        or isinstance(error.__cause__, jax.errors.ConcretizationTypeError)  # from y[i] = x
+    )
+
+
+def _has_tensors(subject: Subject) -> bool:
+    return any(hasattr(leaf, "detach") for leaf in jax.tree.leaves(subject.args))
 
 
 def mistakes(subject: Subject, report: Report, check: Callable[[Subject], Report]) -> Iterator[str]:
@@ -70,7 +104,7 @@ def errors_explained(subject: Subject) -> Iterator[None]:
             for note in itertools.chain(_extra_outputs(subject), _several_cotangents(subject)):
                 error.add_note(note)
         is_plain = subject.backward and not isinstance(subject.backward, TorchBackward)
-        if is_plain and any(hasattr(leaf, "detach") for leaf in jax.tree.leaves(subject.args)):
+        if is_plain and _has_tensors(subject):
             error.add_note("a backward gets tensors as NumPy arrays; see also torch_backward")
         raise
 
@@ -81,7 +115,7 @@ def not_in_jax(subject: Subject) -> str:
     try:
         problem.output_types()
     except TypeError, AttributeError, IndexError, ValueError:
-        return REFERENCE_IS_JAX
+        return _REFERENCE_IS_JAX
     if subject.candidate:
         return "a candidate must be JAX; give other code as backward=, or by torch_backward"
     if isinstance(subject.backward, TorchBackward):

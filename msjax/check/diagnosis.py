@@ -57,6 +57,7 @@ def explain(
         evidence.of_values(results, problem.names),
         evidence.of_order(),
         _lost_terms(terms, got, bound + doubt, worst),
+        evidence.of_size(finding.dtype),
         evidence.of_place(finding.count),
     )
     return dataclasses.replace(finding, cause=next(causes, None))
@@ -91,6 +92,8 @@ class _Evidence:
             yield "it is zero everywhere: a path to this argument is missing"
         if (size := magnitude(got)).any() and (size[size > 0] < 1e-300).mean() > 0.5:
             yield "its values are denormal: float32 bits may have been read as float64"
+        if size.max() > 1e200 and magnitude(want).max() < 1e100:
+            yield "its values are absurdly large: C code may have got another dtype than its own"
         if len(results) > 1 and all(np.array_equal(result, results[0]) for result in results):
             yield IGNORED_COTANGENT
         if self._is(-want):
@@ -129,6 +132,14 @@ class _Evidence:
         for axis, shift in itertools.product(axes, (1, -1)):
             if want.shape[axis] > 3 and self._is(np.roll(want, shift, axis)):
                 yield f"it is shifted by one along axis {axis}"
+
+    def of_size(self, dtype: str) -> Iterator[str]:
+        share = abs(self._got - self._want).max() / magnitude(self._want).max()
+        if dtype == "float32" and share < 16 * np.finfo(dtype).eps:
+            yield (
+                f"probably lost digits, as in a total minus a prefix: no error exceeds {share:.0e} "
+                "of the largest gradient. If float64 arguments pass, the formula is right"
+            )
 
     def of_place(self, count: int) -> Iterator[str]:
         """`count` elements were wrong under some cotangent."""

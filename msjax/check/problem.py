@@ -19,7 +19,7 @@ type Arrays = list[np.ndarray]
 
 OPAQUE = (
     "it is no pytree, so the arrays in it cannot be checked: pass them in a dict, or use "
-    "jax.tree_util.register_dataclass"
+    "jax.tree_util.register_dataclass; for a PyTorch module, see torch_backward"
 )
 
 

@@ -24,6 +24,7 @@ type History = dict[str, list[float]]
 
 _EXPLOSION = 1e6
 _HUGE_LOSS = 100
+_STALLED = "the rate was 0 for a whole epoch: a schedule counts steps, and `StepDecay` epochs"
 
 
 class Trainer(NamedTuple):
@@ -71,6 +72,7 @@ def fit(
     console = Console(stderr=True)
     shown = console.is_terminal or console.is_jupyter if progress is None else progress
     history: History = {}
+    stalls = 0  # how many epochs in a row a schedule has ended at a rate of 0
     for _ in range(epochs):
         columns = (
             rich.TextColumn(f"epoch {model.epoch + 1}"),
@@ -88,6 +90,12 @@ def fit(
         is_huge = not history and logs["loss"] > _HUGE_LOSS
         if is_huge and (cause := data_faults.unscaled(batcher, data)):
             warnings.warn(f"the loss is {logs['loss']:.3g}, and {cause}", stacklevel=5)
+        is_scheduled = trainer.has_rate and model.rate_from is not None
+        stalls = (
+            stalls + 1 if is_scheduled and model.program.is_stalled(model.state.variables) else 0
+        )
+        if stalls == 2:
+            warnings.warn(_STALLED, stacklevel=5)
         logs |= validate()
         with deferred_interrupts():  # an epoch that counts has had its decay and its checkpoints
             model.epoch += 1

@@ -11,6 +11,7 @@ from jax import Array
 
 from msjax.errors import ArgumentError
 from msjax.graph.program import LEAST_RATE
+from msjax.train.callbacks import StepDecay
 
 type Schedule = Callable[[Array], Any]
 
@@ -21,6 +22,8 @@ def require_running(schedule: Schedule, step: int) -> None:
     """Refuse what is no schedule, and one that has run out before `step`. Warn of one nearly so."""
     if not callable(schedule):
         raise ArgumentError("schedule must be a function; for one rate, set `learning_rate`")
+    if isinstance(schedule, StepDecay):
+        raise ArgumentError("StepDecay is a callback; pass it in callbacks=[...]")
     try:
         rates = jax.vmap(schedule)(jnp.asarray(step + _AHEAD))
         earlier = jax.vmap(schedule)(jnp.asarray(np.minimum(_AHEAD, step)))

@@ -168,3 +168,26 @@ def test_a_row_of_causal_attention_that_cancels_in_half_precision(torch):
     torch.manual_seed(0)
     args = [torch.randn(2, 3, 16, 8).half() for _ in "qkv"]
     assert check_gradient(causal, args, backward=torch_backward(in_torch)).ok
+
+
+def test_digits_lost_in_a_total_minus_a_prefix_are_told_from_a_wrong_formula(rng):
+    densities, colours = rng.gamma(1, 0.15, (16, 64)), rng.random((16, 64))
+
+    def shares(xp, x):
+        return xp.exp(x - xp.cumsum(x, 1)) * (1 - xp.exp(-x)) * colours.astype(x.dtype)
+
+    def backward(shift, dy, x):
+        prefix = np.cumsum(shares(np, x), 1)
+        behind = np.roll(prefix[:, -1:] - prefix, shift, 1)
+        return dy[:, None] * (np.exp(-np.cumsum(x, 1)) * colours.astype(x.dtype) - behind)
+
+    def check(dtype, shift):
+        return check_gradient(
+            lambda x: shares(jnp, x).sum(1),
+            (densities.astype(dtype),),
+            backward=lambda dy, x: backward(shift, dy, x),
+        )
+
+    assert "probably lost digits" in str(check("float32", 0))
+    assert "lost digits" not in str(check("float32", 1))
+    assert check("float64", 0).ok

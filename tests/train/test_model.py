@@ -809,3 +809,11 @@ def test_batch_first_sequences_are_told_their_axis():
     model = load("lstm_raw_bidir")
     with pytest.raises(MsjaxError, match=r"moveaxis\(x, 0, 1\)"):
         model.predict(np.zeros((9, 5, 3)))
+
+
+def test_a_schedule_written_for_epochs_warns_once_it_idles():
+    with pytest.warns(UserWarning, match="a schedule counts steps") as caught:
+        load().fit(samples(200), 3, schedule=lambda epoch: 0.01 * 0.1**epoch)
+    assert len(caught) == 1
+    with pytest.raises(MsjaxError, match="is a callback"):
+        load().fit(samples(10), schedule=StepDecay(0.9))
