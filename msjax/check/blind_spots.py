@@ -25,8 +25,8 @@ def blind_spots(problem: Problem, backward: Any, cotangent: Any, is_ok: bool) ->
         yield f"{name} holds no floats, so its gradient is not checked"
     if not is_ok:
         return
-    if isinstance(backward, TorchBackward) and backward.has_parameters:
-        yield Caveat("the module's parameters were not checked; torch_backward's doc says how to")
+    if isinstance(backward, TorchBackward) and backward.closes_over_parameters:
+        yield Caveat("a module's parameters were not checked; torch_backward's doc says how to")
     for name, array in zip(problem.names, problem.arrays, strict=True):
         if array.size > 1 and (array == 1).all():
             yield Caveat(f"{name} is all ones, which hides a forgotten factor")

@@ -11,7 +11,7 @@ from msjax.check.diagnosis import IGNORED_COTANGENT, NO_GRADIENT
 from msjax.check.differences import Differences
 from msjax.check.judge import NOTHING_TO_CHECK, UNREPEATABLE, dense, type_mismatches, varies
 from msjax.check.probing import SAMPLE, Gradient, Outcome
-from msjax.check.problem import Arrays, MalformedGradients, Problem
+from msjax.check.problem import Arrays, MalformedGradients, Problem, copy_with_strides
 from msjax.check.report import Finding, Report, Verdict
 from msjax.check.tolerance import Precision, magnitude
 
@@ -93,12 +93,15 @@ def judge_by_differences(
 
 def _nudged(problem: Problem, rng: np.random.Generator) -> Iterator[Problem]:
     """With arguments that differ in their last bits, which moves a gradient at a tie or a pole."""
-    epsilons = [Precision.of([array.dtype]).epsilon for array in problem.arrays]
+
+    def near(array: np.ndarray) -> np.ndarray:
+        shares = Precision.of([array.dtype]).epsilon * rng.integers(-2, 3, array.shape)
+        copy = copy_with_strides(array)  # or a backward that ignores them would seem noisy
+        copy[...] = array * (1 + shares)
+        return copy
+
     for _ in range(_NUDGES):
-        pairs = zip(problem.arrays, epsilons, strict=True)
-        yield problem.with_arrays(
-            [np.asarray(a * (1 + e * rng.integers(-2, 3, a.shape)), a.dtype) for a, e in pairs]
-        )
+        yield problem.with_arrays(list(map(near, problem.arrays)))
 
 
 def _notes(outcomes: list[Outcome], precision: Precision) -> Iterator[str]:

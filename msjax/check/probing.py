@@ -18,6 +18,7 @@ SAMPLE, _GROUPS, _SUSPECTS = 400, 64, 3
 _FINE = 1e-3  # the relative error that a pass is expected to rule out
 _OTHER_STEPS = 1 / 8, 1 / 64, 8
 _ZERO = "the forward does not change with this argument beyond its rounding, so zeros would pass"
+_UNUSED = "the forward does not depend on {}, as if it read a copy of its own"
 _BLURRED = (
     "the forward's rounding or kinks hide its slope: compute it in float64, "
     "on a smaller shape, or without its last sum"
@@ -49,6 +50,8 @@ class _Comparison:
         self.wrong = self.excess > np.where(self.sure, 1, 4)  # a large doubt is itself uncertain
 
     def cause(self) -> str | None:
+        if not self.want.any():
+            return _UNUSED.format("this argument")
         factor = self.got @ self.want / (self.want @ self.want)
         fits = abs(self.got - factor * self.want) <= max(abs(factor), 1) * self.bounds
         return f"it is {factor:.4g} times the true value" if fits.all() else None
@@ -62,6 +65,7 @@ class Outcome(NamedTuple):
     is_covered: bool = True  # whether the groups were clear enough to show a wrong element
     zero_within: float = np.inf  # for a gradient that the differences cannot tell from zero
     unclear: float = 0  # the share of the sample that could not be judged
+    is_unused: bool = False  # whether no output moved at all
     size: float = 0  # of a gradient that passed
 
     def is_coarse(self, precision: Precision) -> bool:
@@ -74,6 +78,8 @@ class Outcome(NamedTuple):
             yield Caveat(
                 f"in {name}, errors below about {share} would pass: try float64, or fewer elements"
             )
+        if self.is_unused:
+            yield Caveat(f"{_UNUSED.format(name)}, so its gradient was only compared with zero")
         cause = "because of kinks, ties or the forward's rounding"
         if self.finding.verdict.ok and self.unclear > 0.05:
             yield Caveat(f"about {self.unclear:.0%} of {name} could not be judged, {cause}")
@@ -113,8 +119,9 @@ class Gradient(NamedTuple):
             return Outcome(unshared)
         clear = found.sure & ~found.wrong
         if (abs(found.want) <= found.bounds).all():
+            is_unused = not any(probe.slope.terms.any() for probe in probes)
             zero = Finding(*identity, Verdict.INCONCLUSIVE, cause=_ZERO)
-            return Outcome(zero, np.inf, zero_within=found.bounds.max())
+            return Outcome(zero, np.inf, zero_within=found.bounds.max(), is_unused=is_unused)
         if clear.mean() <= 0.5:
             return Outcome(Finding(*identity, Verdict.INCONCLUSIVE, cause=_BLURRED), np.inf)
         error = float(found.errors.max(initial=0, where=clear & (found.bounds < abs(found.want))))

@@ -98,7 +98,7 @@ class Problem:
         return (
             jnp.asarray(array)
             if self.uses_jax_arrays or isinstance(array, jax.Array)
-            else _copy_with_strides(np.asarray(array))
+            else copy_with_strides(np.asarray(array))
         )
 
     def flat(self, function: Callable[..., Any]) -> Callable[..., list[Any]]:
@@ -200,7 +200,7 @@ def _is_nonzero(gradient: Any) -> bool:
     return is_float(array := to_numpy(gradient)) and bool(array.any())
 
 
-def _copy_with_strides(array: np.ndarray) -> np.ndarray:
+def copy_with_strides(array: np.ndarray) -> np.ndarray:
     """A dense copy would hide a kernel that misreads a slice."""
     low, high = byte_bounds(array)
     memory, offset = np.zeros(high - low, np.uint8), array.ctypes.data - low

@@ -17,15 +17,8 @@ class TorchBackward:
 
     def __init__(self, function: Callable[..., Any], device: Any) -> None:
         self._function = cast(Any, function).apply if isinstance(function, type) else function
-        self._device, self.overwrote_cotangent = device, False
-
-    @property
-    def has_parameters(self) -> bool:
-        """Whether it is a module with weights to train, which are then no arguments."""
-        module = self._function
-        return isinstance(module, torch.nn.Module) and any(
-            parameter.requires_grad for parameter in module.parameters()
-        )
+        self._device = device
+        self.overwrote_cotangent = self.closes_over_parameters = False
 
     def output(self, *args: Any) -> Any:
         return self._run(self._tensors(args))
@@ -61,8 +54,9 @@ class TorchBackward:
             )
         pairs = [(y, w) for y, w in zip(outputs, weights, strict=True) if y.requires_grad]
         given = [lay_out(w) for _, w in pairs]
-        with _other_gradients_kept([y for y, _ in pairs], self._floats(args)):
+        with _other_gradients_kept([y for y, _ in pairs], self._floats(args)) as others:
             torch.autograd.backward([y for y, _ in pairs], given)
+        self.closes_over_parameters |= any(isinstance(t, torch.nn.Parameter) for t in others)
         kept = map(torch.equal, given, (w for _, w in pairs), strict=True)
         self.overwrote_cotangent |= not all(kept)
         return jax.tree.map(lambda leaf: getattr(leaf, "grad", None), args)
@@ -100,7 +94,7 @@ class TorchBackward:
 
 
 @contextmanager
-def _other_gradients_kept(outputs: list[Any], inputs: list[Any]) -> Iterator[None]:
+def _other_gradients_kept(outputs: list[Any], inputs: list[Any]) -> Iterator[list[Any]]:
     """Spare what the function closes over. `inputs=` would, but reentrant checkpoints refuse it."""
     nodes, seen = {y.grad_fn for y in outputs}, set[Any]([None])
     while nodes := nodes - seen:
@@ -111,7 +105,7 @@ def _other_gradients_kept(outputs: list[Any], inputs: list[Any]) -> Iterator[Non
     for leaf in kept:
         leaf.grad = None
     try:
-        yield
+        yield list(kept)
     finally:
         for leaf, gradient in kept.items():
             leaf.grad = gradient

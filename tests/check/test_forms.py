@@ -657,7 +657,8 @@ def test_float64_data_that_jax_has_seen_stays_float64(rng, earlier, is_closed_ov
 
 def test_a_closed_over_parameter_keeps_its_gradient(torch):
     gain = torch.nn.Parameter(torch.tensor(2.0))
-    assert_gradient(lambda x: 2 * x, (X,), backward=torch_backward(lambda x: gain * x))
+    with pytest.warns(UserWarning, match="parameters were not checked"):
+        assert_gradient(lambda x: 2 * x, (X,), backward=torch_backward(lambda x: gain * x))
     assert gain.grad is None
 
 

@@ -128,6 +128,14 @@ def test_a_torch_module_is_its_own_reference(torch):
     args = dict(module.named_parameters()), X
     assert_gradient(torch_forward(call), args, backward=torch_backward(call))
 
+    with pytest.warns(UserWarning, match="does not depend on w|parameters were not") as caught:
+        assert_gradient(
+            torch_forward(lambda x, w: module(x)),
+            (X, module[0].weight),
+            backward=torch_backward(lambda x, w: module(x)),
+        )
+    assert len(caught) == 2
+
     def cut(x):
         return module(x) * x[:, :3].detach()
 
@@ -249,3 +257,12 @@ def test_a_buffer_that_is_never_zeroed_fails_at_once():
         numpy_forward(np.array), (X,), backward=lambda dy, x: buffer.__iadd__(dy)
     )
     assert (report.verdict, "not zeroed" in str(report)) == ("fail", True)
+
+
+@pytest.mark.parametrize("x", [X.T, 1 + 0.01 * np.float64(X.T)])
+def test_a_backward_that_ignores_strides_is_not_taken_for_noise(x):
+    def backward(dy, x):
+        return dy * np.cos(x.ravel("K").reshape(x.shape))
+
+    report = check_gradient(numpy_forward(np.sin), (x,), backward=backward)
+    assert (report.verdict, "strides are ignored" in str(report)) == ("fail", True)
