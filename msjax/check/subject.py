@@ -82,7 +82,7 @@ class Subject(NamedTuple):
             variant = self._replace(backward=backward)
             with suppress(MalformedGradients):  # the judge reports it
                 got = dense(usual, variant.gradients(problem, cotangents))
-                if not any(map(_differs, got, usual, strict=True)):
+                if all(map(np.array_equal, got, usual, strict=True)):
                     continue
             other = self._judge(passed.name, problem, oracle, passed.seed, 1, variant)
             if other.verdict is Verdict.FAIL:
