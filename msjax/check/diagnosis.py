@@ -98,7 +98,7 @@ class _Evidence:
             yield IGNORED_COTANGENT
         if self._is(-want):
             yield "the sign is flipped"
-        factor = _factor(got, want)
+        factor = best_factor(got, want)
         fits = abs(got - factor * want) <= max(abs(factor), 1) * self._bounds
         if fits.all() and _explains(factor, got, want):
             if got.size > 1:
@@ -149,7 +149,7 @@ class _Evidence:
             yield "the errors are those of float32: look for a float variable, constant or function"
         if np.median(excess[wrong]) < 3 and (excess[~wrong] > 1 / 3).sum() > wrong.sum() / 2:
             yield f"errors are widespread, and only the largest exceed the tolerance: {_DIFFUSE}"
-        factor = _factor(got, want)
+        factor = best_factor(got, want)
         how = ""
         if not got.any():
             how = ", where it is zero"
@@ -210,7 +210,7 @@ def _tail(wrong: np.ndarray) -> int:
     return next((n for n in tails if (wrong == (np.arange(size) >= size - n)).all()), 0)
 
 
-def _factor(got: np.ndarray, want: np.ndarray) -> float:
+def best_factor(got: np.ndarray, want: np.ndarray) -> float:
     return float(np.sum(got * want) / np.sum(want * want))
 
 

@@ -76,7 +76,7 @@ def judge_by_differences(
         return Outcome(replace(best.finding, cause=cause))
 
     with np.errstate(all="ignore"):
-        function, arrays, epsilon = widening.widest(flat, problem.arrays, rng)
+        function, arrays, epsilon = widening.widest(flat, problem.arrays, outputs, rng)
         gots = [np.asarray(got, np.float64) for got in dense(problem.arrays, gradients)]
         scaled = [
             dense(gots, backward(problem, [np.asarray(c * factor, c.dtype) for c in cotangents]))

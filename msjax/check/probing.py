@@ -1,7 +1,7 @@
 """Compares one argument's gradient with finite differences.
 
 A sample of elements is checked one by one. The others are moved in groups, and a group that
-disagrees is halved down to one element, so only single elements ever fail.
+disagrees is halved down to one element. Tied elements are judged by their sum.
 """
 
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from msjax.check.diagnosis import UNSHARED
+from msjax.check.diagnosis import UNSHARED, best_factor
 from msjax.check.differences import Differences, Slope
 from msjax.check.report import Caveat, Finding, Verdict
 from msjax.check.tolerance import Precision, magnitude, typical
@@ -52,7 +52,7 @@ class _Comparison:
     def cause(self) -> str | None:
         if not self.want.any():
             return _UNUSED.format("this argument")
-        factor = self.got @ self.want / (self.want @ self.want)
+        factor = best_factor(self.got, self.want)
         fits = abs(self.got - factor * self.want) <= max(abs(factor), 1) * self.bounds
         return f"it is {factor:.4g} times the true value" if fits.all() else None
 

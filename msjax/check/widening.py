@@ -30,13 +30,15 @@ def run(flat: Callable[..., Any], arrays: Arrays) -> Arrays:
         return list(map(np.asarray, flat(*map(jnp.asarray, arrays))))
 
 
-def widest(flat: Callable[..., Any], arrays: Arrays, rng: np.random.Generator) -> Widened:
-    """On float64 arguments if they give the same results, and compiled if it can be traced."""
-    wanted, compiled = run(flat, arrays), jax.jit(flat)
+def widest(
+    flat: Callable[..., Any], arrays: Arrays, outputs: Arrays, rng: np.random.Generator
+) -> Widened:
+    """On float64 arguments if they give the same `outputs`, and compiled if it can be traced."""
+    compiled = jax.jit(flat)
     wide = [np.array(array, np.float64) for array in arrays]
     for function, given in (compiled, wide), (flat, wide), (compiled, arrays):
         with suppress(Exception):  # it has worked as it was given, and may refuse anything else
-            if all(map(_is_near, run(function, given), wanted, strict=True)):
+            if all(map(_is_near, run(function, given), outputs, strict=True)):
                 break
     else:
         function, given = flat, arrays
