@@ -8,10 +8,10 @@ import numpy as np
 
 from msjax.check.problem import OPAQUE, Problem, is_float, to_numpy
 from msjax.check.pytorch import TorchBackward
-from msjax.check.report import Caveat
+from msjax.check.report import Caveat, Report, Verdict
 
 
-def blind_spots(problem: Problem, backward: Any, cotangent: Any, is_ok: bool) -> Iterator[str]:
+def blind_spots(problem: Problem, backward: Any, cotangent: Any, report: Report) -> Iterator[str]:
     """Notes for a report. `cotangent` is the recorded one, if there is one."""
     for leaf in map(to_numpy, jax.tree.leaves(cotangent)):
         if leaf.size > 1 and is_float(leaf) and leaf.min() == leaf.max() != 0:
@@ -23,12 +23,26 @@ def blind_spots(problem: Problem, backward: Any, cotangent: Any, is_ok: bool) ->
         yield Caveat(f"{name} counts as a constant: {OPAQUE}")
     for name in problem.unchecked:
         yield f"{name} holds no floats, so its gradient is not checked"
-    if not is_ok:
+    failed = {finding.name for finding in report.findings if finding.verdict is Verdict.FAIL}
+    for name, array in zip(problem.names, problem.arrays, strict=True):
+        if name in failed and _is_symmetric(array):
+            yield (
+                f"{name} is symmetric, and each element was moved alone; if the function needs "
+                "the symmetry, as Cholesky's does, let it take the mean of the matrix and its "
+                "transpose"
+            )
+    if not report.ok:
         return
     if isinstance(backward, TorchBackward) and backward.closes_over_parameters:
         yield Caveat("a module's parameters were not checked; torch_backward's doc says how to")
     for name, array in zip(problem.names, problem.arrays, strict=True):
         if array.size > 1 and (array == 1).all():
             yield Caveat(f"{name} is all ones, which hides a forgotten factor")
-        elif array.ndim == 2 and array.size > 1 and np.array_equal(array, array.T):
+        elif _is_symmetric(array):
             yield f"{name} is symmetric, which hides a forgotten transposition"
+
+
+def _is_symmetric(array: np.ndarray) -> bool:
+    """Whether it is a symmetric matrix, or a stack of them, and not merely constant."""
+    is_varied = array.ndim > 1 and array.size > 1 and array.min() < array.max()
+    return bool(is_varied) and np.array_equal(array, array.mT)

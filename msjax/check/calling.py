@@ -142,9 +142,7 @@ def _extra_outputs(subject: Subject) -> Iterator[str]:
     if subject.forward is None:
         return
     problem = subject.problem()
-    wanted = problem.output_types()
-    output = subject.forward(*problem.arguments(list(map(problem.native, problem.arrays))))[0]
-    if len(wanted) > (count := len(jax.tree.leaves(output))):
+    if len(wanted := problem.output_types()) > (count := len(subject.own_outputs(problem))):
         yield (
             f"the reference returns {len(wanted)} arrays and the forward's output has {count}; "
             "the reference must return the output alone, without the residuals"
@@ -170,8 +168,10 @@ def _wrong_order(subject: Subject) -> Iterator[str]:
     call = f"the call is backward({', '.join(passed)})"
     if first.isidentifier() and first in names:
         yield f"the backward starts with {first}, but {call}"
+    elif subject.forward and not _takes(subject.backward, len(passed)):
+        yield f"{call}; if the residuals are enough, end its parameters with *_"
     elif not _takes(subject.backward, len(passed)):
-        yield call
+        yield f"{call}; if it takes a cache from the forward, see forward="
 
 
 def _takes(function: Callable[..., Any], count: int) -> bool:

@@ -110,7 +110,7 @@ def _notes(outcomes: list[Outcome], precision: Precision) -> Iterator[str]:
         yield from outcome.caveats(precision)
     failures = [each.finding for each in outcomes if each.finding.verdict is Verdict.FAIL]
     if any(math.prod(failure.shape) > SAMPLE for failure in failures):
-        yield f"the counts are estimates, from {SAMPLE} elements"
+        yield f"the counts are estimates, from {SAMPLE} elements, and may be too low"
     if failures and all(failure.error < 0.02 for failure in failures):
         yield "if the forward iterates to a tolerance, small errors may come from that"
 

@@ -76,7 +76,8 @@ class Outcome(NamedTuple):
         if self.finding.verdict.ok and self.is_coarse(precision):
             share = f"{100 * self.resolution:.1f}%"
             yield Caveat(
-                f"in {name}, errors below about {share} would pass: try float64, or fewer elements"
+                f"in {name}, errors below about {share} would pass: take fewer elements, "
+                "or keep the forward in float64 throughout"
             )
         if self.is_unused:
             yield Caveat(f"{_UNUSED.format(name)}, so its gradient was only compared with zero")

@@ -41,7 +41,11 @@ class Problem:
     """Only floating-point leaves are differentiated. All other leaves are passed as they are."""
 
     def __init__(
-        self, function: Callable[..., Any], args: Sequence[Any], names: Sequence[str] = ()
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        names: Sequence[str] = (),
+        numbers_are_constants: bool = False,
     ) -> None:
         if not isinstance(args, tuple | list):
             raise ArgumentError(f"args must be a tuple of arguments, got {type(args).__name__}")
@@ -49,7 +53,12 @@ class Problem:
         self._leaves = [to_numpy(leaf) if hasattr(leaf, "detach") else leaf for _, leaf in paths]
         self.function, self.args = function, jax.tree.unflatten(self._tree, self._leaves)
         _refuse_complex(self._leaves)
-        self.positions = [i for i, leaf in enumerate(self._leaves) if is_float(leaf)]
+        self._numbers_are_constants = numbers_are_constants
+        self.positions = [
+            i
+            for i, leaf in enumerate(self._leaves)
+            if is_float(leaf) and not (numbers_are_constants and type(leaf) is float)
+        ]
         floats = [self._leaves[i] for i in self.positions]
         # A Python number is a float64, unless it stands beside narrower arrays alone.
         dtypes = [leaf.dtype for leaf in floats if type(leaf) is not float]
@@ -89,7 +98,7 @@ class Problem:
 
     def with_arrays(self, arrays: Arrays) -> Problem:
         args = self.arguments([self.native(array) for array in arrays])
-        other = Problem(self.function, args, self._argument_names)
+        other = Problem(self.function, args, self._argument_names, self._numbers_are_constants)
         other._outputs = self._outputs
         return other
 

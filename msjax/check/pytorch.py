@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, cast
 
 import jax
@@ -124,4 +125,15 @@ def torch_backward(function: Callable[..., Any], device: Any = "cpu") -> Callabl
 def torch_forward(function: Callable[..., Any], device: Any = "cpu") -> Callable[..., Any]:
     """As `numpy_forward`, for a function that takes tensors as in `torch_backward`."""
     output = TorchBackward(function, device).output
-    return NumpyForward(lambda *args: jax.tree.map(to_numpy, output(*args)), like=function)
+    return NumpyForward(lambda *args: jax.tree.map(to_numpy, output(*args)), _named(function))
+
+
+def _named(function: Any) -> Callable[..., Any]:
+    """What has the name and the parameters of an `autograd.Function`, or of its `apply`."""
+    owner = getattr(function, "__self__", function)
+    if not hasattr(owner, "setup_context"):
+        return function
+    takes_context = owner.setup_context is torch.autograd.Function.setup_context
+    forward = partial(owner.forward, *[None] * takes_context)
+    vars(forward)["__name__"] = owner.__name__
+    return forward

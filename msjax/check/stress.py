@@ -161,13 +161,16 @@ def smallest_failure(subject: Subject, check: Callable[[Subject], Report]) -> st
             return False
         return any(f.verdict is Verdict.FAIL and f.index is not None for f in report.findings)
 
-    stuck, subject = {0, 1}, subject._replace(args=subject.problem().args)
+    stuck = {0, 1}
+    whole = subject = subject._replace(args=subject.problem().args)
     while sizes := {*np.shape(a) for a in jax.tree.leaves(subject.args) if is_float(a)} - stuck:
         smaller = subject._replace(args=jax.tree.map(partial(cut, max(sizes)), tuple(subject.args)))
         if fails(smaller):
             subject = smaller
         else:
             stuck.add(max(sizes))
+    if subject is whole:
+        return "no smaller shape fails, or the functions take none"
     shapes = (
         f"{name}[{', '.join(f':{size}' for size in leaf.shape)}]"
         for name, leaf in subject.problem().named_leaves()

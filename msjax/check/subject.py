@@ -38,7 +38,9 @@ class Subject(NamedTuple):
     names: Sequence[str] = ()  # of the arguments, which a transformed function has lost
 
     def problem(self) -> Problem:
-        return Problem(self.reference, self.args, self.names)
+        # PyTorch gives a Python number no gradient, and some of its functions refuse a tensor.
+        is_torch = isinstance(self.backward, TorchBackward)
+        return Problem(self.reference, self.args, self.names, numbers_are_constants=is_torch)
 
     @property
     def tests_own_rules(self) -> bool:
@@ -59,7 +61,7 @@ class Subject(NamedTuple):
                 note = "the output changes under differentiation: look at what the rule returns"
                 return dataclasses.replace(report.with_note(note), verdict=Verdict.FAIL)
         cotangent = self.recorded and self.recorded[0]
-        notes = blind_spots(problem, self.backward, cotangent, report.ok)
+        notes = blind_spots(problem, self.backward, cotangent, report)
         return dataclasses.replace(report, notes=(*report.notes, *notes))
 
     def _against_reference(self, name: str, problem: Problem, seed: int, count: int) -> Report:
@@ -185,7 +187,7 @@ class Subject(NamedTuple):
     ) -> Report:
         """By finite differences if there is no oracle. A `variant` gives the gradients instead."""
         gradients = (variant or self).gradients
-        outputs = cache(partial(self._own_outputs, problem))
+        outputs = cache(partial(self.own_outputs, problem))
         draw = partial(self._cotangents, seed=seed, count=count)
         if oracle:
             backward = partial(gradients, problem)
@@ -201,7 +203,7 @@ class Subject(NamedTuple):
         note += ", although the gradients agree" if report.ok else " too, so look there first"
         return report.with_note(Caveat(note))
 
-    def _own_outputs(self, problem: Problem) -> Arrays:
+    def own_outputs(self, problem: Problem) -> Arrays:
         """The floats that the forward under test gives, if there is one."""
         forward = self.forward
         function = (lambda *args: forward(*args)[0]) if forward else self.candidate

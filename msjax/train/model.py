@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -90,8 +90,7 @@ class Model:
         if not 0 <= self.seed < 2**31:
             raise ArgumentError(f"seed must lie in [0, 2**31), got {seed}")
         self.placement = Placement(mesh)
-        self._rate_is_chosen = False  # so that a rate of 0 is no schedule's leftover
-        self._was_scheduled = False
+        self._rate_set_by: Literal["file", "user", "schedule"] = "file"
         self.rate_from = None
         self._predict = self.placement.jit(program.predict)
         self._feed = Feed(program, self._predict, batch_axis)
@@ -170,7 +169,7 @@ class Model:
         if not 0 <= rate < math.inf:
             raise ArgumentError(f"the learning rate must be finite and at least 0, got {rate}")
         self.variables.update(self.program.with_learning_rate(self.state.variables, rate))
-        self._rate_is_chosen = True
+        self._rate_set_by = "user"
 
     def _rate_in(self, variables: Mapping[str, Any]) -> float:
         graph = self.program.graph
@@ -184,7 +183,7 @@ class Model:
             raise ArgumentError(
                 f"nothing would be learnt: the learning rate is {self.learning_rate:.2g}, {advice}"
             )
-        if self._was_scheduled and self.learning_rate < 0.01 * self._rate_in(
+        if self._rate_set_by == "schedule" and self.learning_rate < 0.01 * self._rate_in(
             self.program.graph.initial_variables()
         ):
             warnings.warn(
@@ -194,7 +193,6 @@ class Model:
     @contextmanager
     def _rate_owned_by(self, owner: str | None) -> Iterator[None]:
         self.rate_from = owner
-        self._rate_is_chosen &= owner is None
         try:
             yield
         finally:
@@ -294,8 +292,8 @@ class Model:
             raise ArgumentError(f"virtual_batch must be at least 1, got {virtual_batch}")
         if schedule is not None:
             require_running(schedule, self.step)
-            self._was_scheduled = True
-        elif not self._rate_is_chosen:
+            self._rate_set_by = "schedule"
+        elif self._rate_set_by != "user":
             self._check_leftover_rate()
         trainer = self._own_nodes.trainer(schedule, virtual_batch, lambda: self.state)
         with self._rate_owned_by(None if schedule is None else "the schedule"):

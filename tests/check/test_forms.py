@@ -561,6 +561,16 @@ def test_a_pytorch_backward_that_mishandles_its_cotangent(torch, backward, ok, n
     assert (report.ok, note in str(report)) == (ok, True)
 
 
+def test_a_small_error_under_a_strided_cotangent_shows_in_half_precision(torch):
+    def backward(_, dy):
+        return 2 * dy if dy.is_contiguous() else 2.4 * dy
+
+    methods = jax.tree.map(staticmethod, {"forward": lambda _, x: 2 * x, "backward": backward})
+    double = torch_backward(type("Double", (torch.autograd.Function,), methods))
+    report = check_gradient(lambda x: 2 * x, (X.astype(jnp.bfloat16),), backward=double)
+    assert (report.ok, "strided cotangent" in str(report)) == (False, True)
+
+
 def test_a_small_error_beside_a_long_half_precision_axis_gets_a_warning(rng):
     x = normal(rng, 2, 4096).astype(jnp.bfloat16)
     assert_gradient(lambda x: 3 * x, (x,), backward=lambda dy, x: 3 * dy)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from msjax import MsjaxError, assert_gradient, check_gradient
-from msjax.check import numpy_forward, torch_backward, torch_forward
+from msjax.check import numpy_forward, torch_backward, torch_forward, widening
 
 X = np.random.default_rng(0).standard_normal((6, 5)).astype("float32")
 
@@ -266,3 +266,45 @@ def test_a_backward_that_ignores_strides_is_not_taken_for_noise(x):
 
     report = check_gradient(numpy_forward(np.sin), (x,), backward=backward)
     assert (report.verdict, "strides are ignored" in str(report)) == ("fail", True)
+
+
+@pytest.mark.parametrize(("dtype", "bounds"), [("float64", (0, 1e-14)), ("float32", (1e-11, 1e-7))])
+@pytest.mark.parametrize("seed", range(3))
+def test_many_kinks_are_not_taken_for_rounding(dtype, bounds, seed):
+    rng = np.random.default_rng(seed)
+    x, arrays = rng.random((256, 784)), [0.05 * rng.standard_normal((784, 256)), np.zeros(256)]
+
+    def loss(w, bias):
+        hidden = np.maximum(x @ np.asarray(w) + np.asarray(bias), 0)
+        return [np.float64(hidden.astype(dtype)).mean()]
+
+    assert bounds[0] < widening.widest(loss, arrays, loss(*arrays), rng).epsilon < bounds[1]
+
+
+def test_a_python_number_is_a_constant_to_pytorch_and_a_function_has_its_names(torch):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(context, values, factor):
+            assert type(factor) is float
+            context.factor = factor
+            return values * factor
+
+        @staticmethod
+        def backward(context, dy):
+            return dy * context.factor, None
+
+    check = partial(check_gradient, args=(X, 0.3), backward=torch_backward(Scale), edges=["ties"])
+    assert check(jnp.multiply).ok
+    for function in Scale, Scale.apply:
+        report = check(torch_forward(function))
+        assert (report.ok, report.name) == (True, "Scale")
+        assert [finding.name for finding in report.findings] == ["values"]
+
+
+def test_a_failure_at_a_symmetric_matrix_says_how_to_keep_it_so(torch):
+    def check(function):
+        matrix = np.float64(X @ X.T + np.eye(6))
+        return check_gradient(torch_forward(function), (matrix,), backward=torch_backward(function))
+
+    assert "the mean of the matrix and its transpose" in str(check(torch.linalg.cholesky))
+    assert check(lambda a: torch.linalg.cholesky((a + a.T) / 2)).ok
