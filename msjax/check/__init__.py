@@ -11,7 +11,7 @@ import jax
 
 from msjax.check import calling, stress
 from msjax.check.numpy_forward import numpy_forward
-from msjax.check.pytorch import torch_backward, torch_forward
+from msjax.check.pytorch import TorchBackward, torch_backward, torch_forward
 from msjax.check.report import Caveat, Finding, Report, Verdict
 from msjax.check.subject import Subject
 from msjax.errors import ArgumentError
@@ -76,7 +76,8 @@ def check_gradient(
         raise ArgumentError("forward provides the residuals for a backward, and there is none")
     if recorded is not None and (edges or under or shrink):
         raise ArgumentError("recorded arrays cannot be rerun for edges, under or shrink")
-    subject = Subject(reference, args, backward, forward, candidate, recorded)
+    is_torch = isinstance(backward, TorchBackward)
+    subject = Subject(reference, args, backward, forward, candidate, recorded, is_torch)
     calling.refuse_wrong_kinds(subject, bool(under))
     if cotangents < 1 or seed < 0:
         raise ArgumentError(

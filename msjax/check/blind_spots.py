@@ -34,7 +34,10 @@ def blind_spots(problem: Problem, backward: Any, cotangent: Any, report: Report)
     if not report.ok:
         return
     if isinstance(backward, TorchBackward) and backward.closes_over_parameters:
-        yield Caveat("a module's parameters were not checked; torch_backward's doc says how to")
+        yield Caveat(
+            "a module's parameters were not checked; pass dict(module.named_parameters()) to "
+            "lambda params, x: torch.func.functional_call(module, params, x)"
+        )
     for name, array in zip(problem.names, problem.arrays, strict=True):
         if array.size > 1 and (array == 1).all():
             yield Caveat(f"{name} is all ones, which hides a forgotten factor")

@@ -24,9 +24,9 @@ _TORCH_CALL = (
     "check_gradient(torch_forward(f), args, backward=torch_backward(f)), from msjax.check"
 )
 _REFERENCE_IS_JAX = (
-    "the reference must be written in jax.numpy, not NumPy or PyTorch; convert a tensor that it "
-    "closes over with .numpy(), and give PyTorch's function as backward=torch_backward(function). "
-    "With no forward in JAX, wrap yours in msjax.check.numpy_forward or torch_forward"
+    "the reference must be written in jax.numpy, or else wrapped: NumPy or C code in "
+    "msjax.check.numpy_forward, PyTorch's in torch_forward with backward=torch_backward(function). "
+    "Convert a tensor that JAX code closes over with .numpy()"
 )
 
 

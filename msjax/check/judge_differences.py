@@ -88,7 +88,8 @@ def judge_by_differences(
             each = zip(noises, dense(gots, backward(near, cotangents)), gots, strict=True)
             noises = [np.maximum(noise, magnitude(other - got)) for noise, other, got in each]
         outcomes = [judged(leaf) for leaf, got in enumerate(gots) if got.size]
-    return report(list(_with_zeros_passed(outcomes)), *_notes(outcomes, precision))
+    is_narrow = any(array.dtype != "float64" for array in arrays)
+    return report(list(_with_zeros_passed(outcomes)), *_notes(outcomes, precision, is_narrow))
 
 
 def _nudged(problem: Problem, rng: np.random.Generator) -> Iterator[Problem]:
@@ -104,10 +105,15 @@ def _nudged(problem: Problem, rng: np.random.Generator) -> Iterator[Problem]:
         yield problem.with_arrays(list(map(near, problem.arrays)))
 
 
-def _notes(outcomes: list[Outcome], precision: Precision) -> Iterator[str]:
+def _notes(outcomes: list[Outcome], precision: Precision, is_narrow: bool) -> Iterator[str]:
     yield "autodiff cannot follow the forward, so finite differences checked it"
-    for outcome in outcomes:
-        yield from outcome.caveats(precision)
+    caveats = [*outcome.caveats(precision) for outcome in outcomes]
+    yield from caveats
+    if is_narrow and (caveats or any(o.finding.verdict is Verdict.INCONCLUSIVE for o in outcomes)):
+        yield (
+            "the forward does not work in float64, which would sharpen the check; "
+            "for a PyTorch module, call .double() on it and on its inputs"
+        )
     failures = [each.finding for each in outcomes if each.finding.verdict is Verdict.FAIL]
     if any(math.prod(failure.shape) > SAMPLE for failure in failures):
         yield f"the counts are estimates, from {SAMPLE} elements, and may be too low"

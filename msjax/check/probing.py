@@ -18,7 +18,7 @@ SAMPLE, _GROUPS, _SUSPECTS = 400, 64, 3
 _FINE = 1e-3  # the relative error that a pass is expected to rule out
 _OTHER_STEPS = 1 / 8, 1 / 64, 8
 _ZERO = "the forward does not change with this argument beyond its rounding, so zeros would pass"
-_UNUSED = "the forward does not depend on {}, as if it read a copy of its own"
+_UNUSED = "the forward does not change with {}: it is flat here, or reads a copy of its own"
 _BLURRED = (
     "the forward's rounding or kinks hide its slope: compute it in float64, "
     "on a smaller shape, or without its last sum"
@@ -80,7 +80,7 @@ class Outcome(NamedTuple):
                 "or keep the forward in float64 throughout"
             )
         if self.is_unused:
-            yield Caveat(f"{_UNUSED.format(name)}, so its gradient was only compared with zero")
+            yield Caveat(f"{_UNUSED.format(name)}; its gradient was only compared with zero")
         cause = "because of kinks, ties or the forward's rounding"
         if self.finding.verdict.ok and self.unclear > 0.05:
             yield Caveat(f"about {self.unclear:.0%} of {name} could not be judged, {cause}")

@@ -34,13 +34,12 @@ class Subject(NamedTuple):
     forward: Callable[..., Any] | None = None
     candidate: Callable[..., Any] | None = None
     recorded: tuple[Any, Sequence[Any]] | None = None
+    numbers_are_constants: bool = False  # as in PyTorch, which gives a Python float no gradient
     by_differences: bool = False  # skip autodiff's oracle
     names: Sequence[str] = ()  # of the arguments, which a transformed function has lost
 
     def problem(self) -> Problem:
-        # PyTorch gives a Python number no gradient, and some of its functions refuse a tensor.
-        is_torch = isinstance(self.backward, TorchBackward)
-        return Problem(self.reference, self.args, self.names, numbers_are_constants=is_torch)
+        return Problem(self.reference, self.args, self.names, self.numbers_are_constants)
 
     @property
     def tests_own_rules(self) -> bool:

@@ -24,6 +24,8 @@ ModelPath = Annotated[Path, typer.Argument(help="A .ms file.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
 
+_STARTS_OVER = " and lose its training, or to resume it, also give it as the model to train"
+
 
 def train(
     model: ModelPath,
@@ -60,7 +62,8 @@ def train(
     force: Force = False,
 ) -> None:
     """Train a training file, and save it after each epoch and on Ctrl-C. Train that to resume."""
-    _require_writable(output, force, *data, *(validation or ()))
+    how = " with this training" if model.resolve() == output.resolve() else _STARTS_OVER
+    _require_writable(output, force, *data, *(validation or ()), when=how)
     if (best or patience) and not validation:
         raise ArgumentError("--best and --patience go by the validation loss; give --validation")
     if best:
@@ -91,7 +94,6 @@ def train(
     callbacks: list[Any] = [Checkpoint(output), *([] if decay is None else [StepDecay(decay)])]
     callbacks += [Checkpoint(best, "val_loss")] if best else []
     callbacks += [EarlyStopping(patience=patience)] if patience else []
-    warnings.showwarning = lambda message, *_, **__: say(message, stderr=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a scheduler stops a job
     try:
         history = loaded.fit(
@@ -107,7 +109,7 @@ def train(
         raise typer.Exit(1) from None
     except KeyboardInterrupt:
         loaded.save(output)
-        say(f"interrupted; saved the training so far to {output}")
+        say(f"interrupted; saved the training so far to {output}; to resume, train that file")
         raise typer.Exit(130) from None
     stopped = len(history["loss"]) < epochs
     say(f"saved {output}{', with the best weights, as patience ran out' * stopped}")
@@ -165,10 +167,17 @@ def run(
         say("some predictions are NaN: look for NaN or huge values in the data", stderr=True)
 
 
-def export(model: ModelPath, output: Output, force: Force = False) -> None:
+def export(
+    model: ModelPath,
+    output: Output,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help="By default that of the file.")
+    ] = None,
+    force: Force = False,
+) -> None:
     """Write the inference file, for MindSpore Lite to run."""
     _require_writable(output, force, model)
-    _load(model).save(output, inference=True)
+    _load(model).save(output, inference=True, batch_size=batch_size)
     say(f"saved {output}")
 
 
@@ -188,4 +197,5 @@ def _load(path: Path, **options: Any) -> Model:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "msjax")
         jax.config.update("jax_compilation_cache_dir", str(cache))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    warnings.showwarning = lambda message, *_, **__: say(message, stderr=True)
     return load(path, **options)

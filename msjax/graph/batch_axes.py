@@ -51,7 +51,7 @@ def find_batch_axes(
         return None
     rng = np.random.default_rng(0)
     variables = {name: enlivened(value, rng) for name, value in variables.items()}
-    base, other = ([_sample(spec, rng, flip) for spec in specs] for flip in (False, True))
+    base, other = ([random_input(spec, rng, flip) for spec in specs] for flip in (False, True))
     before = [np.asarray(output) for output in predict(variables, base)]
     first = base[0].shape
 
@@ -99,7 +99,7 @@ def _confined(changed: np.ndarray, axis: Axis, sample: int) -> bool:
     return not (changed & ~inside).any()
 
 
-def _sample(spec: TensorSpec, rng: np.random.Generator, flip: bool) -> np.ndarray:
+def random_input(spec: TensorSpec, rng: np.random.Generator, flip: bool = False) -> np.ndarray:
     shape = spec.shape or ()
     if np.issubdtype(spec.dtype, np.floating):
         return rng.uniform(0.1, 1, shape).astype(spec.dtype)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from msjax.errors import ArgumentError
-from msjax.graph import layer_norm
+from msjax.graph import layer_norm, single_lstm
 from msjax.graph.folding import Draft, fold
 from msjax.graph.graph import Graph
 from msjax.graph.program import Program
@@ -54,6 +54,7 @@ def inference_file(program: Program, variables: Mapping[str, Any]) -> MetaGraph:
     draft = Draft(nodes, tensors, list(program.roles.predictions))
     fold(draft)
     layer_norm.spell_out(draft)
+    single_lstm.pair_up(draft)
     return assemble(graph.file, draft.nodes, draft.tensors, data, draft.outputs)
 
 

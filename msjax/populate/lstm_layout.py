@@ -11,6 +11,8 @@ from jax import Array
 from msjax.errors import ArgumentError
 from msjax.ops import LSTMWeights
 
+STATE_POSITIONS = {4: (1, 2), 6: (4, 5), 7: (4, 5)}  # of h0 and c0, by the number of inputs
+
 
 class Layout(NamedTuple):
     """The flat weight of the four-input LSTM."""

@@ -1,13 +1,17 @@
 """Looks in the data for the cause of a loss that is huge or not finite."""
 
+import warnings
 from typing import Any
 
+import jax
 import numpy as np
 
 from msjax.graph.values import holds_bytes
 from msjax.train.batches import Batcher, Share
 
+HUGE_LOSS, MAX_BYTE = 100, 255
 _SAMPLED_IMAGES = 256
+_PIXELS = "pixels from 0 to 255; if the model wants 0..1, pass x / 255"
 
 
 def not_finite(batcher: Batcher, data: Any) -> str | None:
@@ -27,8 +31,15 @@ def unscaled(batcher: Batcher, data: Any) -> str | None:
     """Which images look like bytes that were only cast to floats."""
     for name, view in _views(batcher, data):
         if view.ndim == 5 and holds_bytes(view[:_SAMPLED_IMAGES]):
-            return f"input {name!r} has pixels from 0 to 255; if the model wants 0..1, pass x / 255"
+            return f"input {name!r} has {_PIXELS}"
     return None
+
+
+def warn_if_unscaled(symptom: str, data: Any) -> None:
+    """For the caller of a `Model` method, whose `data` need not have its targets."""
+    images = (leaf for leaf in jax.tree.leaves(data) if getattr(leaf, "ndim", 0) == 4)
+    if any(holds_bytes(np.asarray(each[:_SAMPLED_IMAGES])) for each in images):
+        warnings.warn(f"{symptom}, and the images have {_PIXELS}", stacklevel=3)
 
 
 def only_unscaled(batcher: Batcher, data: Any, beside: Any) -> str | None:

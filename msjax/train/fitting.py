@@ -23,7 +23,6 @@ lazy from msjax.train.model import Model
 type History = dict[str, list[float]]
 
 _EXPLOSION = 1e6
-_HUGE_LOSS = 100
 _STALLED = "the rate was 0 for a whole epoch: a schedule counts steps, and `StepDecay` epochs"
 
 
@@ -87,7 +86,7 @@ def fit(
             disable=not (shown and (console.is_terminal or console.is_jupyter)),
         ) as bar:
             logs = _epoch(model, trainer, data, shuffle, bar, bar.add_task("", total=total))
-        is_huge = not history and logs["loss"] > _HUGE_LOSS
+        is_huge = not history and logs["loss"] > data_faults.HUGE_LOSS
         if is_huge and (cause := data_faults.unscaled(batcher, data)):
             warnings.warn(f"the loss is {logs['loss']:.3g}, and {cause}", stacklevel=5)
         is_scheduled = trainer.has_rate and model.rate_from is not None

@@ -18,11 +18,12 @@ from jax.sharding import Mesh
 from msjax import schema
 from msjax.errors import ArgumentError
 from msjax.graph import Graph, Program, State, export, precision, transfer
+from msjax.graph.batch_size import with_batch_size
 from msjax.schema import TensorSpec
 from msjax.schema.file import Source
 from msjax.schema.primitive import suggestion
 from msjax.schema.progress import Progress
-from msjax.train import evaluation, fitting
+from msjax.train import data_faults, evaluation, fitting
 from msjax.train.callbacks import Callback
 from msjax.train.feed import Feed
 from msjax.train.habits import explaining_habits
@@ -246,6 +247,8 @@ class Model:
         """
         run = partial(self._predict, self.state.variables)
         arrays = tuple(map(np.array, evaluation.predict(run, self._feed, inputs, named)))
+        if any(np.abs(array).max(initial=0) > data_faults.MAX_BYTE for array in arrays):
+            data_faults.warn_if_unscaled("the predictions are huge", (inputs, named))
         return arrays[0] if len(arrays) == 1 else arrays
 
     def evaluate(self, data: Any, *more: Any) -> dict[str, float]:
@@ -256,9 +259,13 @@ class Model:
         """
         data = (data, *more) if more else data
         feed, variables = self._feed, self.state.variables
-        if self.program.roles.loss is not None:
-            return self._own_nodes.evaluate(variables, data)
-        return evaluation.classify(partial(self._predict, variables), feed, data)
+        if self.program.roles.loss is None:
+            scores = evaluation.classify(partial(self._predict, variables), feed, data)
+        else:
+            scores = self._own_nodes.evaluate(variables, data)
+        if scores.get("loss", 0) > data_faults.HUGE_LOSS or scores.get("accuracy", 1) < 0.5:
+            data_faults.warn_if_unscaled("the score is poor", data)
+        return scores
 
     @explaining_habits
     def fit(
@@ -345,14 +352,25 @@ class Model:
         tuning.warn_if_idle(before, self.state)
         return history
 
-    def save(self, path: str | os.PathLike[str], *, inference: bool = False) -> None:
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        inference: bool = False,
+        batch_size: int | None = None,
+    ) -> None:
         """Write a file atomically: one that resumes exactly, or one for inference alone.
 
-        In a multi-process run, the first process writes it.
+        Only the second can have another `batch_size`. In a multi-process run, the first process
+        writes the file.
         """
+        if batch_size is not None and not inference:
+            raise ArgumentError("only a save with inference=True can change the batch size")
         variables = jax.device_get(self.state.variables)
         if inference:
             file = export.inference_file(self.program, variables)
+            if batch_size is not None:
+                file = with_batch_size(file, self._feed.required_axes, batch_size)
         else:
             progress = Progress(self.seed, self.step, self.epoch)
             file = progress.stored_in(export.training_file(self.program.graph, variables))

@@ -314,7 +314,7 @@ def test_a_rule_that_changes_the_output_fails():
 
 
 def test_a_torch_reference_is_named(torch):
-    with pytest.raises(MsjaxError, match="not NumPy or PyTorch"):
+    with pytest.raises(MsjaxError, match="or else wrapped"):
         check_gradient(torch.sin, (X,), backward=lambda dy, x: (dy * np.cos(x),))
     for reference in torch.sin, torch.nn.Linear(5, 2), torch.autograd.Function:
         with pytest.raises(MsjaxError, match="backward=torch_backward"):

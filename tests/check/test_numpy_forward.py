@@ -128,7 +128,7 @@ def test_a_torch_module_is_its_own_reference(torch):
     args = dict(module.named_parameters()), X
     assert_gradient(torch_forward(call), args, backward=torch_backward(call))
 
-    with pytest.warns(UserWarning, match="does not depend on w|parameters were not") as caught:
+    with pytest.warns(UserWarning, match="does not change with w|parameters were not") as caught:
         assert_gradient(
             torch_forward(lambda x, w: module(x)),
             (X, module[0].weight),
@@ -308,3 +308,21 @@ def test_a_failure_at_a_symmetric_matrix_says_how_to_keep_it_so(torch):
 
     assert "the mean of the matrix and its transpose" in str(check(torch.linalg.cholesky))
     assert check(lambda a: torch.linalg.cholesky((a + a.T) / 2)).ok
+
+
+def test_a_python_number_stays_a_constant_when_the_cotangent_is_forgotten(torch):
+    methods = {"forward": lambda _, x, k: k * x.sum(), "backward": lambda _, dy: (twos, None)}
+    twos = torch.full(X.shape, 2.0)
+    total = type(
+        "Total", (torch.autograd.Function,), {n: staticmethod(f) for n, f in methods.items()}
+    )
+    report = check_gradient(torch_forward(total), (X, 2.0), backward=torch_backward(total))
+    assert "it is right for a cotangent of 1" in str(report)
+
+
+def test_a_coarse_check_says_that_float64_was_refused():
+    def forward(x):
+        return strictly_typed(x).sum() + np.float32(100)
+
+    report = check_gradient(numpy_forward(forward), (X,), backward=lambda dy, x: dy * np.cos(x))
+    assert "does not work in float64" in str(report)

@@ -1,8 +1,16 @@
+import numpy as np
 import pytest
 
 import msjax
 from msjax import schema
-from tests.helpers import MODEL_NAMES, assert_close, golden_batches, model_path, run_in_lite
+from tests.helpers import (
+    MODEL_NAMES,
+    Builder,
+    assert_close,
+    golden_batches,
+    model_path,
+    run_in_lite,
+)
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -29,3 +37,29 @@ def test_an_export_names_its_variables_by_their_layers(tmp_path, name):
     model = msjax.load(model_path(name))
     model.save(tmp_path / "export", inference=True)
     assert layers(msjax.load(tmp_path / "export")) <= layers(model)
+
+
+@pytest.mark.parametrize("size", [1, 7])
+@pytest.mark.parametrize(
+    "name", ["transformer_adam", "text_lstm", "lstm_raw_bidir", "regression_math"]
+)
+def test_an_export_can_have_another_batch_size(tmp_path, rng, name, size):
+    model, (x, _) = msjax.load(model_path(name)), golden_batches(name)[0]
+    axis = int(name == "lstm_raw_bidir")
+    x, path = x.take(rng.integers(x.shape[axis], size=size), axis), tmp_path / "export"
+    model.save(path, inference=True, batch_size=size)
+    assert msjax.load(path).inputs[0].shape == x.shape
+    got = run_in_lite(tmp_path, {name: (path.read_bytes(), [x])})[name]
+    assert_close(got, model.predict(x), 1e-4)
+
+
+def test_a_batch_size_that_cannot_change_is_refused(tmp_path):
+    graph = Builder()
+    by_position = graph.constant(np.arange(4.0).reshape(4, 1))
+    model = msjax.load(graph.bytes(graph.node("AddFusion", graph.input("x", (4, 3)), by_position)))
+    for size in 1, 2:
+        with pytest.raises(msjax.MsjaxError, match="batch size of 4 built in"):
+            model.save(tmp_path / "export", inference=True, batch_size=size)
+    with pytest.raises(msjax.MsjaxError, match="only a save with inference=True"):
+        model.save(tmp_path / "export", batch_size=1)
+    assert not list(tmp_path.iterdir())

@@ -240,6 +240,11 @@ def test_a_huge_loss_on_unscaled_pixels_gets_a_warning(rng):
     with pytest.warns(UserWarning, match="pixels from 0 to 255") as caught:
         model.fit((pixels, labels))
     assert caught[0].filename == __file__
+    for score in model.predict, lambda x: model.evaluate(x, labels):
+        score(pixels / 255)
+        with pytest.warns(UserWarning, match="pixels from 0 to 255") as caught:
+            score(pixels)
+        assert caught[0].filename == __file__
     with pytest.warns(UserWarning, match="validation data alone"):
         model.fit((pixels / 255, labels), 0, validation=(pixels, labels))
 
