@@ -15,6 +15,9 @@ from msjax.errors import DataError
 from msjax.schema import TensorSpec
 
 type Shape = tuple[int, ...]
+type Variables = Mapping[str, np.ndarray]
+type Predict = Callable[[Variables, Sequence[np.ndarray]], Sequence[np.ndarray]]
+
 _MAX_INDEX = 2  # any table of embeddings has this many rows
 
 
@@ -41,41 +44,47 @@ class BatchAxes(NamedTuple):
 
 
 def find_batch_axes(
-    predict: Callable[[Mapping[str, np.ndarray], Sequence[np.ndarray]], Sequence[np.ndarray]],
-    variables: Mapping[str, np.ndarray],
-    specs: Sequence[TensorSpec],
-    given: Sequence[int | None],
+    predict: Predict, variables: Variables, specs: Sequence[TensorSpec], given: Sequence[int | None]
 ) -> BatchAxes | None:
     """None if no axis keeps the samples apart. `given` has any axes that the user has set."""
-    if not specs or any(not spec.shape or min(spec.shape) < 1 for spec in specs):
+    shapes = [spec.shape or () for spec in specs]
+    if not shapes or any(min(shape, default=0) < 1 for shape in shapes):
         return None
+    for index in range(len(shapes[0])) if given[0] is None else [given[0]]:
+        size, axes = shapes[0][index], [Axis(index)]
+        for shape, axis in zip(shapes[1:], given[1:], strict=True):
+            options = _candidates(shape, size)
+            options.sort(key=lambda option: option.position != (index if axis is None else axis))
+            axes += options[:1]
+        if len(axes) == len(specs):
+            found = output_axes(predict, variables, specs, axes, size)
+            if None not in found:
+                return BatchAxes(size, tuple(axes), tuple(filter(None, found)))
+    return None
+
+
+def output_axes(
+    predict: Predict,
+    variables: Variables,
+    specs: Sequence[TensorSpec],
+    axes: Sequence[Axis],
+    size: int,
+) -> list[Axis | None]:
+    """For each output, the axis that keeps apart the `size` samples along the inputs' `axes`."""
     rng = np.random.default_rng(0)
     variables = {name: enlivened(value, rng) for name, value in variables.items()}
     base, other = ([random_input(spec, rng, flip) for spec in specs] for flip in (False, True))
     before = [np.asarray(output) for output in predict(variables, base)]
-    first = base[0].shape
-
-    for index in range(len(first)) if given[0] is None else [given[0]]:
-        size = first[index]
-        axes = [Axis(index)]
-        for array, axis in zip(base[1:], given[1:], strict=True):
-            options = _candidates(array.shape, size)
-            options.sort(key=lambda option: option.position != (index if axis is None else axis))
-            axes += options[:1]
-        if len(axes) < len(base):
-            continue
-        allowed = [_candidates(output.shape, size) for output in before]
-        for sample in {0, size - 1}:
-            mixed = [
-                np.where(_is_sample(a.shape, axis, sample), b, a)
-                for a, b, axis in zip(base, other, axes, strict=True)
-            ]
-            for options, old, new in zip(allowed, before, predict(variables, mixed), strict=True):
-                changed = ~np.isclose(old, new, rtol=1e-6, atol=0, equal_nan=True)
-                options[:] = [o for o in options if _confined(changed, o, sample)]
-        if all(allowed):
-            return BatchAxes(size, tuple(axes), tuple(options[0] for options in allowed))
-    return None
+    allowed = [_candidates(output.shape, size) for output in before]
+    for sample in {0, size - 1}:
+        mixed = [
+            np.where(_is_sample(a.shape, axis, sample), b, a)
+            for a, b, axis in zip(base, other, axes, strict=True)
+        ]
+        for options, old, new in zip(allowed, before, predict(variables, mixed), strict=True):
+            changed = ~np.isclose(old, new, rtol=1e-6, atol=0, equal_nan=True)
+            options[:] = [o for o in options if _confined(changed, o, sample)]
+    return [options[0] if options else None for options in allowed]
 
 
 def joined(batches: Array, axis: Axis) -> Array:

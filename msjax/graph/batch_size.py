@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from msjax.errors import ArgumentError, MsjaxError, UnsupportedError
-from msjax.graph.batch_axes import Axis, BatchAxes, find_batch_axes, random_input
+from msjax.graph.batch_axes import Axis, BatchAxes, output_axes, random_input
 from msjax.graph.export import inference_file
 from msjax.graph.folding import Draft
 from msjax.graph.graph import Graph
@@ -19,14 +19,17 @@ from msjax.schema import MetaGraph
 type _NewConstant = tuple[Step, int, np.ndarray]  # for the step's input at that position
 
 
-def with_batch_size(file: MetaGraph, axes: BatchAxes, size: int) -> MetaGraph:
+def with_batch_size(file: MetaGraph, axes: BatchAxes | None, size: int) -> MetaGraph:
     """The result is run beside `file`, since the old size may be built in anywhere."""
     if not isinstance(size, int | np.integer) or size < 1:
         raise ArgumentError(f"batch_size must be a whole number above 0, got {size!r}")
+    if (old := Program(Graph(file))).roles.loss is not None:
+        raise ArgumentError("only a save with inference=True can change the batch size")
+    if axes is None:
+        raise UnsupportedError("no axis of the inputs keeps the samples apart, as a batch's does")
     if size == axes.size:
         return file
     refusal = f"this graph has its batch size of {axes.size} built in"
-    old = Program(Graph(file))
     try:
         new = Program(Graph(_rewritten(old.graph, axes, size)))
         is_same = _agree(old, new, axes, size)
@@ -58,10 +61,11 @@ def _sizes(graph: Graph, axes: BatchAxes, size: int) -> Iterator[_NewConstant]:
         if step.kind == "StridedSlice" and step.inputs[2] in graph.constants:
             listed.append((step, 2, step.inputs[0]))
         elif step.kind == "Reshape" and step.inputs[-1] in graph.constants:
-            is_open = -1 in graph.tensors[step.inputs[-1]].array()
-            listed += [] if is_open else [(step, 1, step.outputs[0])]
+            listed.append((step, 1, step.outputs[0]))
     found = _axes_of(graph, axes, [tensor for *_, tensor in listed])
     for (step, position, _), axis in zip(listed, found, strict=True):
+        if axis is None:  # the samples take turns along an axis, which may well be open
+            continue
         sizes = graph.tensors[step.inputs[position]].array()
         is_batch = (np.arange(sizes.size) == axis.position) & (sizes == axis.rows * axes.size)
         yield step, position, np.where(is_batch, axis.rows * size, sizes)
@@ -74,14 +78,12 @@ def _lstm_states(graph: Graph, size: int) -> Iterator[_NewConstant]:
                 yield step, position, graph.tensors[state].array().take([0] * size, 1)
 
 
-def _axes_of(graph: Graph, axes: BatchAxes, tensors: Sequence[int]) -> Sequence[Axis]:
+def _axes_of(graph: Graph, axes: BatchAxes, tensors: Sequence[int]) -> list[Axis | None]:
     def run(variables: dict[str, np.ndarray], data: Sequence[np.ndarray]) -> list[jax.Array]:
         return graph.run(graph.bind(variables, zip(graph.inputs, data, strict=True)), tensors)[0]
 
-    specs, given = list(map(graph.spec, graph.inputs)), [axis.position for axis in axes.data]
-    if not (found := find_batch_axes(jax.jit(run), graph.initial_variables(), specs, given)):
-        raise UnsupportedError("a reshape leaves the samples no axis of their own")
-    return found.predictions
+    specs = list(map(graph.spec, graph.inputs))
+    return output_axes(jax.jit(run), graph.initial_variables(), specs, axes.data, axes.size)
 
 
 def _agree(old: Program, new: Program, axes: BatchAxes, size: int) -> bool:

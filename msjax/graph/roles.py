@@ -158,7 +158,7 @@ def node_outputs(graph: Graph, roles: Roles, names: Sequence[str]) -> tuple[int,
         if len(found) != 1:
             last = ", ".join(repr(full.rpartition("/")[2]) for full in list(made)[-5:])
             raise ArgumentError(
-                f"{len(found)} nodes between the data and the predictions are named {name!r}; "
+                f"{len(found) or 'no'} forward nodes that depend on the data are named {name!r}; "
                 f"the last ones are {last}, and `msjax inspect --forward` shows the others"
             )
         return found[0]

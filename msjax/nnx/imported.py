@@ -17,6 +17,7 @@ from msjax import schema
 from msjax.errors import ArgumentError, DataError
 from msjax.graph import Graph, Program, export, precision
 from msjax.graph.batch_axes import find_batch_axes
+from msjax.graph.batch_size import with_batch_size
 from msjax.graph.roles import index_bounds, indexed_table, network_variables, node_outputs
 from msjax.graph.steps import needed_for
 from msjax.graph.values import cast, refuse_byte_images, require_within
@@ -207,13 +208,22 @@ class Imported(nnx.Module):
                 require_within(spec.name, x, index_bounds(rows))
         return jnp.asarray(x).astype(jax.dtypes.canonicalize_dtype(spec.dtype))
 
-    def save(self, path: str | os.PathLike[str], *, inference: bool = False) -> None:
-        """Write the file with the current variables, whole or for inference alone."""
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        inference: bool = False,
+        batch_size: int | None = None,
+    ) -> None:
+        """Write the file with the current variables, whole or for inference at any `batch_size`."""
         graph = self.program.graph
         values = graph.initial_variables() | jax.device_get(self._values())
         if broken := [name for name in self._values() if np.isnan(values[name]).any()]:
             warnings.warn(f"saving NaN, first in {broken[0]!r}", stacklevel=2)
         if inference:
-            schema.write(export.inference_file(self.program, values), path)
+            file = export.inference_file(self.program, values)
         else:
-            schema.write(export.training_file(graph, values), path)
+            file = export.training_file(graph, values)
+        if batch_size is not None:
+            file = with_batch_size(file, self.axes, batch_size)
+        schema.write(file, path)

@@ -208,8 +208,10 @@ class StepDecay:
     epochs: int = 1
 
     def __post_init__(self) -> None:
-        if not (0 <= self.factor < math.inf and self.epochs >= 1):
-            raise ArgumentError(f"need a factor of 0 or more and at least one epoch, got {self}")
+        if not (0 < self.factor < math.inf and self.epochs >= 1):
+            raise ArgumentError(
+                f"need a factor above 0 (1 is no decay) and at least one epoch, got {self}"
+            )
 
     def start(self, model: Model, validate: Callable[[], Logs]) -> None:
         """Refuse before the first epoch, and not at the first decay."""

@@ -153,7 +153,10 @@ def _read_idx(path: Path, gzipped: bool) -> np.ndarray:
     with (gzip.open if gzipped else open)(path, "rb") as stream:
         magic = stream.read(4)
         if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _IDX_DTYPES:
-            raise FormatError("expected a .npz, .npy, IDX or .bin file; np.savez stores others")
+            raise FormatError(
+                "expected a .npz, .npy, IDX or .bin file; read a table or pictures in Python, "
+                "and store them with np.savez('data.npz', x=inputs, y=targets)"
+            )
         shape = [int.from_bytes(stream.read(4)) for _ in range(magic[3])]
         dtype, content = np.dtype(_IDX_DTYPES[magic[2]]), stream.read()
     if len(content) != math.prod(shape) * dtype.itemsize:

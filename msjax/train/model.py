@@ -364,16 +364,14 @@ class Model:
         Only the second can have another `batch_size`. In a multi-process run, the first process
         writes the file.
         """
-        if batch_size is not None and not inference:
-            raise ArgumentError("only a save with inference=True can change the batch size")
         variables = jax.device_get(self.state.variables)
         if inference:
             file = export.inference_file(self.program, variables)
-            if batch_size is not None:
-                file = with_batch_size(file, self._feed.required_axes, batch_size)
         else:
             progress = Progress(self.seed, self.step, self.epoch)
             file = progress.stored_in(export.training_file(self.program.graph, variables))
+        if batch_size is not None:
+            file = with_batch_size(file, self._feed.batch_axes, batch_size)
         if self.placement.mesh is None or jax.process_index() == 0:
             schema.write(file, path)
 

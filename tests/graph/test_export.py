@@ -61,5 +61,13 @@ def test_a_batch_size_that_cannot_change_is_refused(tmp_path):
         with pytest.raises(msjax.MsjaxError, match="batch size of 4 built in"):
             model.save(tmp_path / "export", inference=True, batch_size=size)
     with pytest.raises(msjax.MsjaxError, match="only a save with inference=True"):
-        model.save(tmp_path / "export", batch_size=1)
+        msjax.load(model_path("mlp_bce")).save(tmp_path / "export", batch_size=1)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_reshape_that_counts_the_samples_and_leaves_the_rest_open_is_rewritten(tmp_path, rng):
+    graph = Builder()
+    flat = graph.node("Reshape", graph.input("x", (4, 2, 6)), graph.constant([4, -1]))
+    msjax.load(graph.bytes(flat)).save(tmp_path / "export", inference=True, batch_size=3)
+    x = rng.random((3, 2, 6))
+    assert_close(msjax.load(tmp_path / "export").predict(x), x.reshape(3, 12))

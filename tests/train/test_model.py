@@ -249,6 +249,16 @@ def test_a_huge_loss_on_unscaled_pixels_gets_a_warning(rng):
         model.fit((pixels / 255, labels), 0, validation=(pixels, labels))
 
 
+def test_a_training_that_only_guesses_gets_a_warning(rng):
+    model = load("mlp_dropout")
+    x = rng.standard_normal((8000, *model.inputs[0].shape[1:]))
+    labels = x[:, : model.predictions[0].shape[1]].argmax(1)
+    with pytest.warns(UserWarning, match="that of guessing") as caught:
+        copy.copy(model).fit((x, rng.permutation(labels)))
+    assert caught[0].filename == __file__
+    assert model.fit((x, labels))["accuracy"][0] > 0.4
+
+
 def test_arrays_given_one_by_one_get_advice():
     with pytest.raises(MsjaxError, match="one tuple"):
         load().fit(*samples(10), epochs=2)
