@@ -11,7 +11,7 @@ import jax
 
 from msjax.check import calling, stress
 from msjax.check.numpy_forward import numpy_forward
-from msjax.check.pytorch import TorchBackward, torch_backward, torch_forward
+from msjax.check.pytorch import TorchBackward, on_tensors, torch_backward, torch_forward
 from msjax.check.report import Caveat, Finding, Report, Verdict
 from msjax.check.subject import Subject
 from msjax.errors import ArgumentError
@@ -76,7 +76,9 @@ def check_gradient(
         raise ArgumentError("forward provides the residuals for a backward, and there is none")
     if recorded is not None and (edges or under or shrink):
         raise ArgumentError("recorded arrays cannot be rerun for edges, under or shrink")
-    is_torch = isinstance(backward, TorchBackward)
+    if tensors := calling.tensors_in(args):
+        backward, forward = (on_tensors(each, tensors[0].device) for each in (backward, forward))
+    is_torch = bool(tensors) or isinstance(backward, TorchBackward)
     subject = Subject(reference, args, backward, forward, candidate, recorded, is_torch)
     calling.refuse_wrong_kinds(subject, bool(under))
     if cotangents < 1 or seed < 0:
@@ -134,6 +136,9 @@ def _check(
     subject = subject._replace(by_differences=report.oracle == "differences")
     if report.ok:
         for label, variant in variants(subject):
+            if refusal := variant.refusal():
+                notes.append(f"{label}: skipped, since the forward raises {refusal}")
+                continue
             other = stress.concluded(label, _check_variant(label, variant, check))
             limits = [n for n in other.notes if isinstance(n, Caveat) and n not in report.notes]
             notes.append("; ".join([f"{label}: {other.verdict}", *limits]))

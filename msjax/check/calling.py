@@ -39,7 +39,7 @@ def refuse_wrong_kinds(subject: Subject, is_transformed: bool) -> None:
     if isinstance(subject.backward, type):
         raise ArgumentError("backward is a class; wrap a PyTorch Function in torch_backward")
     if subject.backward is subject.candidate is subject.recorded is None:
-        if _has_tensors(subject):
+        if tensors_in(subject.args):
             raise ArgumentError(_TORCH_CALL)
         if isinstance(reference, NumpyForward):
             raise ArgumentError("give the gradient to check, as backward, candidate or recorded")
@@ -56,8 +56,8 @@ def mixes_frameworks(error: Exception) -> bool:
     )
 
 
-def _has_tensors(subject: Subject) -> bool:
-    return any(hasattr(leaf, "detach") for leaf in jax.tree.leaves(subject.args))
+def tensors_in(args: Any) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(args) if hasattr(leaf, "detach")]
 
 
 def mistakes(subject: Subject, report: Report, check: Callable[[Subject], Report]) -> Iterator[str]:
@@ -103,9 +103,6 @@ def errors_explained(subject: Subject) -> Iterator[None]:
         with suppress(Exception):  # the first error is the one to show
             for note in itertools.chain(_extra_outputs(subject), _several_cotangents(subject)):
                 error.add_note(note)
-        is_plain = subject.backward and not isinstance(subject.backward, TorchBackward)
-        if is_plain and _has_tensors(subject):
-            error.add_note("a backward gets tensors as NumPy arrays; see also torch_backward")
         raise
 
 

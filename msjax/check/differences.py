@@ -63,11 +63,12 @@ class Differences:
         here, (far_back, back, ahead, far_ahead) = self._here, map(moved, (-2, -1, 1, 2))
         terms = (8 * (ahead - back) - (far_ahead - far_back)) / 12
         # The one-sided estimates part at a kink, and wherever the step is too long.
-        left = (3 * here - 4 * back + far_back).sum() / 2
-        right = -(3 * here - 4 * ahead + far_ahead).sum() / 2
+        left = (3 * here - 4 * back + far_back) / 2 - terms
+        right = -(3 * here - 4 * ahead + far_ahead) / 2 - terms
+        parting = sum(max(abs(side.sum()), np.linalg.norm(side)) for side in (left, right))
         # An output may also have moved by less than it can show.
         rounding = self._epsilon * (4 * np.linalg.norm(here[ahead != back]) + self._largest)
-        return Slope(terms, float(abs(left - terms.sum()) + abs(right - terms.sum()) + rounding))
+        return Slope(terms, float(parting + rounding))
 
     def _weighted(self, arrays: Arrays) -> np.ndarray:
         pairs = zip(self._function(arrays), self._cotangents, strict=True)

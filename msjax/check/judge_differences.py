@@ -17,6 +17,7 @@ from msjax.check.tolerance import Precision, magnitude
 
 _FACTORS = 0.57, 0.63, 0.71, 0.77, 0.83, 0.91
 _NUDGES = 6
+_SINGLE = float(np.finfo(np.float32).eps)
 _RANDOM = (
     "the forward gives other results for the same arguments: fix its seed, reset its state, "
     "or give C code its own dtype"
@@ -38,7 +39,7 @@ def judge_by_differences(
         verdict = verdict or Verdict.worst(*(finding.verdict for finding in findings))
         return Report(name, verdict, tuple(findings), seed, 1, notes, oracle="differences")
 
-    flat, rng = problem.flat(problem.function), np.random.default_rng(seed)
+    flat, rng = widening.reference_of(problem), np.random.default_rng(seed)
     outputs = widening.run(flat, problem.arrays)
     if not all(any(array.size for array in arrays) for arrays in (problem.arrays, outputs)):
         return report([], NOTHING_TO_CHECK)
@@ -55,8 +56,7 @@ def judge_by_differences(
         return report(mismatches)
     if varies(gradients, backward(problem, cotangents)):
         return report([], UNREPEATABLE, verdict=Verdict.FAIL)
-    # Never that of float64, which neither a difference nor a solver's tolerance reaches.
-    precision = Precision.of([np.float32, *(array.dtype for array in (*problem.arrays, *outputs))])
+    dtypes = [array.dtype for array in (*problem.arrays, *outputs, *gradients) if array is not None]
 
     def judged(leaf: int) -> Outcome:
         tries: list[Outcome] = []
@@ -82,7 +82,10 @@ def judge_by_differences(
             dense(gots, backward(problem, [np.asarray(c * factor, c.dtype) for c in cotangents]))
             for factor in _FACTORS
         ]
-        floor = precision.of_terms * max(magnitude(got).max(initial=0) for got in gots)
+        # A difference keeps at most two thirds of the forward's digits.
+        precision = Precision.of(dtypes, least=min(epsilon ** (5 / 8), _SINGLE))
+        largest = max(magnitude(got).max(initial=0) for got in gots)
+        floor = Precision.of(dtypes, least=_SINGLE).of_terms * largest
         noises = _rounding(gots, scaled, precision, floor)
         for near in _nudged(problem, rng):
             each = zip(noises, dense(gots, backward(near, cotangents)), gots, strict=True)
@@ -118,7 +121,7 @@ def _notes(outcomes: list[Outcome], precision: Precision, is_narrow: bool) -> It
     if any(math.prod(failure.shape) > SAMPLE for failure in failures):
         yield f"the counts are estimates, from {SAMPLE} elements, and may be too low"
     if failures and all(failure.error < 0.02 for failure in failures):
-        yield "if the forward iterates to a tolerance, small errors may come from that"
+        yield "errors this small come from a missing small term, or from a solver's tolerance"
 
 
 def _with_zeros_passed(outcomes: list[Outcome]) -> Iterator[Finding]:

@@ -41,7 +41,8 @@ class _Comparison:
         doubts, scales = np.array([probe.slope.doubt for probe in probes]), sizes + typical(sizes)
         # A saturated function has a few large slopes among many that vanish.
         self.large = sizes + max(typical(sizes), np.quantile(magnitude(sizes), 0.9))
-        rounding = precision.of_terms * scales + precision.of_inputs * self.large + precision.tiny
+        peak = max(np.quantile(magnitude(sizes), 0.99), typical(sizes))
+        rounding = precision.of_terms * scales + precision.of_inputs * peak + precision.tiny
         self.bounds = doubts + 2 * noises + rounding
         distances = np.nan_to_num(abs(self.got - self.want), nan=np.inf, posinf=np.inf)
         self.excess = np.where(np.isfinite(self.bounds), distances / self.bounds, 0)
@@ -54,7 +55,8 @@ class _Comparison:
             return _UNUSED.format("this argument")
         factor = best_factor(self.got, self.want)
         fits = abs(self.got - factor * self.want) <= max(abs(factor), 1) * self.bounds
-        return f"it is {factor:.4g} times the true value" if fits.all() else None
+        digits = 4 if abs(factor - 1) > 1e-3 else 9
+        return f"it is {factor:.{digits}g} times the true value" if fits.all() else None
 
 
 class Outcome(NamedTuple):
@@ -141,7 +143,7 @@ class Gradient(NamedTuple):
             got, want = float(self.got[tied].sum()), float(terms.sum() / step)
             size = max(np.linalg.norm(terms) / step, np.linalg.norm(self.got[tied]))
             bound = float(max(0.05, 4 * self.precision.of_terms) * size + self.floor)
-            is_smooth = doubt / step < _FINE * size
+            is_smooth = doubt < _FINE * np.linalg.norm(terms)
             if is_smooth and abs(got - want) > bound:
                 index = tuple(map(int, np.argwhere(tied)[0]))
                 cause = f"{UNSHARED} (the values are sums over all that equal {value:.7g})"
@@ -152,8 +154,13 @@ class Gradient(NamedTuple):
 
     def _is_confirmed(self, index: Any, want: float) -> bool:
         """Whether no other step sides with the backward, as one does beside a pole or a kink."""
-        others = (self.differences.at(index, stretch).terms.sum() for stretch in _OTHER_STEPS)
-        return not any(abs(other - self.got[index]) < abs(other - want) for other in others)
+        got = self.got[index]
+        others = [self.differences.at(index, stretch).terms.sum() for stretch in _OTHER_STEPS]
+        # Inside an epsilon that is finer than any step, slopes grow towards the true one.
+        growing = np.array([want, *others[:2]]) / got
+        if 0 < 16 * growing[0] < 4 * growing[1] < growing[2] < 1:
+            return False
+        return not any(abs(other - got) < abs(other - want) for other in others)
 
     def _search(self, positions: np.ndarray) -> tuple[list[int], bool]:
         """The likeliest wrong elements, and whether most groups had a clear slope."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Any, cast
 
 import jax
@@ -18,7 +18,7 @@ class TorchBackward:
 
     def __init__(self, function: Callable[..., Any], device: Any) -> None:
         self._function = cast(Any, function).apply if isinstance(function, type) else function
-        self._device = device
+        self._tensor = partial(_as_tensor, device=device)
         self.overwrote_cotangent = self.closes_over_parameters = False
 
     def output(self, *args: Any) -> Any:
@@ -81,17 +81,29 @@ class TorchBackward:
             leaf.requires_grad_()
         return args
 
-    def _tensor(self, value: Any) -> Any:
-        if not hasattr(value, "shape"):
-            return value
-        array = np.asarray(value)
-        if array.dtype.name == "bfloat16":
-            return self._tensor(np.asarray(array, np.float32)).bfloat16()
-        return torch.tensor(array.copy("K"), device=self._device)
-
     def _floats(self, tree: Any) -> list[Any]:
         tensors = filter(torch.is_tensor, jax.tree.leaves(tree))
         return [tensor for tensor in tensors if tensor.is_floating_point()]
+
+
+def _as_tensor(value: Any, device: Any) -> Any:
+    if (
+        not isinstance(value, np.ndarray | np.generic | jax.Array)
+        or value.dtype == jax.dtypes.float0
+    ):
+        return value
+    array = np.asarray(value)
+    if array.dtype.name == "bfloat16":
+        return _as_tensor(np.asarray(array, np.float32), device).bfloat16()
+    return torch.tensor(array.copy("K"), device=device)
+
+
+def on_tensors(function: Callable[..., Any] | None, device: Any) -> Callable[..., Any] | None:
+    """A user's backward or forward, which gets tensors again in place of the check's arrays."""
+    if function is None or isinstance(function, TorchBackward | type):
+        return function
+    convert = partial(_as_tensor, device=device)
+    return wraps(function, updated=())(lambda *args: function(*jax.tree.map(convert, args)))
 
 
 @contextmanager
@@ -125,15 +137,27 @@ def torch_backward(function: Callable[..., Any], device: Any = "cpu") -> Callabl
 def torch_forward(function: Callable[..., Any], device: Any = "cpu") -> Callable[..., Any]:
     """As `numpy_forward`, for a function that takes tensors as in `torch_backward`."""
     output = TorchBackward(function, device).output
-    return NumpyForward(lambda *args: jax.tree.map(to_numpy, output(*args)), _named(function))
+
+    def forward(*args: Any) -> Any:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # over thousands of small calls, threads only wait for each other
+        try:
+            return jax.tree.map(to_numpy, output(*args))
+        finally:
+            torch.set_num_threads(threads)
+
+    return NumpyForward(forward, _named(function))
 
 
 def _named(function: Any) -> Callable[..., Any]:
-    """What has the name and the parameters of an `autograd.Function`, or of its `apply`."""
+    """What has the name and the parameters of a module, an `autograd.Function` or its `apply`."""
     owner = getattr(function, "__self__", function)
-    if not hasattr(owner, "setup_context"):
+    if isinstance(function, torch.nn.Module):
+        forward, name = partial(function.forward), type(function).__name__
+    elif hasattr(owner, "setup_context"):
+        takes_context = owner.setup_context is torch.autograd.Function.setup_context
+        forward, name = partial(owner.forward, *[None] * takes_context), owner.__name__
+    else:
         return function
-    takes_context = owner.setup_context is torch.autograd.Function.setup_context
-    forward = partial(owner.forward, *[None] * takes_context)
-    vars(forward)["__name__"] = owner.__name__
+    vars(forward)["__name__"] = name
     return forward

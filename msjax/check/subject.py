@@ -49,6 +49,16 @@ class Subject(NamedTuple):
             and (self.candidate or self.reference) is self.reference
         )
 
+    def refusal(self) -> str | None:
+        """The kind of error that a forward outside JAX raises here, where JAX would give NaN."""
+        if isinstance(self.reference, NumpyForward):
+            try:
+                with np.errstate(all="ignore"):
+                    self.problem().output_types()
+            except Exception as error:
+                return type(error).__name__
+        return None
+
     def check(self, seed: int, count: int) -> Report:
         name = getattr(getattr(self.reference, "func", self.reference), "__name__", "function")
         # A GPU's default precision, TF32, would look like a mistake.
@@ -194,7 +204,7 @@ class Subject(NamedTuple):
             value: Callable[[Arrays], Arrays] = oracle.value
         else:
             report = judge_by_differences(name, problem, gradients, draw, seed, bool(self.recorded))
-            value = partial(widening.run, problem.flat(self.reference))
+            value = partial(widening.run, widening.reference_of(problem))
         wanted = value(problem.arrays) if outputs() else []
         if not any(map(_differs, outputs(), wanted, strict=False)):
             return report

@@ -15,7 +15,7 @@ from msjax.check.problem import Arrays
 
 NUDGE = 2.0**-32  # far below float32's resolution, and far above float64's
 _SAMPLES = 4
-_ORACLE_NOISE = 2.0**-40
+_ORACLE_NOISE = 2.0**-40  # against a float64 kernel, the oracle is no better than the kernel
 
 
 class Precision(NamedTuple):
@@ -30,11 +30,10 @@ class Precision(NamedTuple):
     largest: float
 
     @classmethod
-    def of(cls, dtypes: Sequence[Any]) -> Precision:
-        """That of the coarsest of these dtypes."""
+    def of(cls, dtypes: Sequence[Any], least: float = _ORACLE_NOISE) -> Precision:
+        """That of the coarsest of these dtypes, beside an oracle that rounds by `least`."""
         limits = max((jnp.finfo(dtype) for dtype in dtypes), key=lambda info: info.eps)
-        # Against a float64 kernel the oracle is no better than the kernel.
-        epsilon = max(float(limits.eps), _ORACLE_NOISE)
+        epsilon = max(float(limits.eps), least)
         if limits.bits <= 16:  # sums are expected in float32, so only their results are rounded
             tiny = limits.smallest_subnormal * 4 if limits.nexp < 8 else limits.smallest_normal
             factors = 4, 2, 2

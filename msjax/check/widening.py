@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from msjax.check.differences import Function, scales
-from msjax.check.problem import Arrays
+from msjax.check.numpy_forward import NumpyForward
+from msjax.check.problem import Arrays, Problem
 from msjax.check.tolerance import magnitude, typical
 
 _LONG, _SHORT, _POINTS = 2.0**-20, 2.0**-32, 9
@@ -24,10 +25,18 @@ class Widened(NamedTuple):
     epsilon: float
 
 
+def reference_of(problem: Problem) -> Callable[..., Any]:
+    """From NumPy arrays to the outputs. Converting them costs more than a small forward."""
+    flat = problem.flat(problem.function)
+    if isinstance(problem.function, NumpyForward):
+        return flat
+    return lambda *arrays: flat(*map(jnp.asarray, arrays))
+
+
 def run(flat: Callable[..., Any], arrays: Arrays) -> Arrays:
     """The outputs for these very dtypes."""
     with jax.enable_x64(any(array.dtype == "float64" for array in arrays)):
-        return list(map(np.asarray, flat(*map(jnp.asarray, arrays))))
+        return list(map(np.asarray, flat(*arrays)))
 
 
 def widest(

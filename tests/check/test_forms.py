@@ -482,11 +482,6 @@ def test_shrinking_names_the_labels_that_it_cut_too():
     assert "still fail: z[:1, :1], y[:1]" in str(report)
 
 
-def test_a_backward_that_expects_tensors_is_told_what_it_gets(torch):
-    with pytest.raises(AttributeError, match="as NumPy arrays"):
-        check_gradient(jnp.sin, (torch.tensor(X),), backward=lambda dy, x: dy * x.cos())
-
-
 def test_a_closed_over_tensor_and_a_missing_parameter_are_named(torch):
     target = torch.tensor(X)
     with pytest.raises(MsjaxError, match=r"closes over with \.numpy"):

@@ -326,3 +326,57 @@ def test_a_coarse_check_says_that_float64_was_refused():
 
     report = check_gradient(numpy_forward(forward), (X,), backward=lambda dy, x: dy * np.cos(x))
     assert "does not work in float64" in str(report)
+
+
+@pytest.mark.parametrize("decay", [5e-5, 2e-6])
+def test_a_small_missing_term_fails_in_float64(rng, decay):
+    x, y, w = rng.normal(size=(50, 20)), rng.normal(size=50), rng.normal(size=20)
+    loss = numpy_forward(lambda w: ((x @ w - y) ** 2).mean() + decay / 2 * (w * w).sum())
+
+    def backward(decay, dy, w):
+        return dy * (2 * x.T @ (x @ w - y) / len(x) + decay * w)
+
+    assert_gradient(loss, (w,), backward=partial(backward, decay))
+    assert check_gradient(loss, (w,), backward=partial(backward, 0)).verdict == "fail"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_plain_backward_gets_the_tensors_that_were_passed(torch, dtype):
+    def backward(factor, dy, y, x, scale):
+        assert (x.dtype, type(scale)) == (dy.dtype, float)
+        return factor * scale * dy * (1 - y.square()), None
+
+    check = partial(
+        check_gradient,
+        lambda x, scale: scale * jnp.tanh(x),
+        (torch.tensor(X).to(getattr(torch, dtype)), 0.5),
+        forward=lambda x, scale: (scale * x.tanh(), x.tanh()),
+    )
+    assert check(backward=partial(backward, 1), edges=["zeros"]).ok
+    assert check(backward=partial(backward, 1.5)).verdict == "fail"
+
+
+def test_an_edge_that_the_forward_refuses_is_skipped():
+    def backward(dy, a):
+        return -np.linalg.inv(a).T @ dy @ np.linalg.inv(a).T
+
+    inverse = numpy_forward(np.linalg.inv)
+    report = check_gradient(inverse, (X[:5],), backward=backward, edges=["zero_row"])
+    assert (report.ok, "skipped, since the forward raises LinAlgError" in str(report)) == (
+        True,
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "edges"),
+    [
+        (lambda x: x / x.norm(dim=1, keepdim=True).clamp_min(1e-12), ["zero_row"]),
+        (lambda x: x.sort(1)[0], ["zeros"]),
+        (lambda x: (30 * x).sigmoid(), []),
+    ],
+)
+def test_fine_epsilons_many_ties_and_saturation_raise_no_alarm(torch, rng, function, edges):
+    x = rng.standard_normal((12, 30), "float32")
+    backward = torch_backward(function)
+    assert check_gradient(torch_forward(function), (x,), backward=backward, edges=edges).ok
