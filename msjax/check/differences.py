@@ -10,6 +10,8 @@ from msjax.check.tolerance import magnitude, typical
 
 type Function = Callable[[Arrays], Arrays]
 
+_SMALL = 0.01
+
 
 class Slope(NamedTuple):
     """`terms` has one entry for each element of the outputs. `doubt` bounds their sum's error."""
@@ -47,7 +49,15 @@ class Differences:
 
     def at(self, index: Any, stretch: float = 1) -> Slope:
         """One element of the gradient, by that multiple of the usual step."""
-        step = self.steps[index] * stretch
+        step, short = self.steps[index], _SMALL * abs(self.origin[index])
+        usual = self._by(index, step * stretch)
+        if not 0 < short < step or usual.doubt <= _SMALL * np.linalg.norm(usual.terms):
+            return usual
+        # A tiny element may lie beside a pole, or the end of the domain.
+        own = self._by(index, 2.0 ** np.floor(np.log2(short)) * stretch)
+        return usual if usual.doubt <= own.doubt else own
+
+    def _by(self, index: Any, step: float) -> Slope:
         terms, doubt = self.along(index, step)
         return Slope(terms / step, doubt / step)
 

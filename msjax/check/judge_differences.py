@@ -87,6 +87,8 @@ def judge_by_differences(
         largest = max(magnitude(got).max(initial=0) for got in gots)
         floor = Precision.of(dtypes, least=_SINGLE).of_terms * largest
         noises = _rounding(gots, scaled, precision, floor)
+        if is_recorded:  # its rounding cannot be measured
+            noises = [np.minimum(noise, precision.of_inputs * largest) for noise in noises]
         for near in _nudged(problem, rng):
             each = zip(noises, dense(gots, backward(near, cotangents)), gots, strict=True)
             noises = [np.maximum(noise, magnitude(other - got)) for noise, other, got in each]
@@ -110,9 +112,9 @@ def _nudged(problem: Problem, rng: np.random.Generator) -> Iterator[Problem]:
 
 def _notes(outcomes: list[Outcome], precision: Precision, is_narrow: bool) -> Iterator[str]:
     yield "autodiff cannot follow the forward, so finite differences checked it"
-    caveats = [*outcome.caveats(precision) for outcome in outcomes]
-    yield from caveats
-    if is_narrow and (caveats or any(o.finding.verdict is Verdict.INCONCLUSIVE for o in outcomes)):
+    limits = [*outcome.limits(precision) for outcome in outcomes]
+    yield from limits
+    if is_narrow and (limits or any(o.finding.verdict is Verdict.INCONCLUSIVE for o in outcomes)):
         yield (
             "the forward does not work in float64, which would sharpen the check; "
             "for a PyTorch module, call .double() on it and on its inputs"
@@ -120,7 +122,7 @@ def _notes(outcomes: list[Outcome], precision: Precision, is_narrow: bool) -> It
     failures = [each.finding for each in outcomes if each.finding.verdict is Verdict.FAIL]
     if any(math.prod(failure.shape) > SAMPLE for failure in failures):
         yield f"the counts are estimates, from {SAMPLE} elements, and may be too low"
-    if failures and all(failure.error < 0.02 for failure in failures):
+    if failures and all(failure.error < 0.02 and not failure.cause for failure in failures):
         yield "errors this small come from a missing small term, or from a solver's tolerance"
 
 

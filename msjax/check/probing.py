@@ -14,7 +14,7 @@ from msjax.check.differences import Differences, Slope
 from msjax.check.report import Caveat, Finding, Verdict
 from msjax.check.tolerance import Precision, magnitude, typical
 
-SAMPLE, _GROUPS, _SUSPECTS = 400, 64, 3
+SAMPLE, _GROUPS, _SUSPECTS, _SMALLEST = 400, 64, 3, 16
 _FINE = 1e-3  # the relative error that a pass is expected to rule out
 _OTHER_STEPS = 1 / 8, 1 / 64, 8
 _ZERO = "the forward does not change with this argument beyond its rounding, so zeros would pass"
@@ -73,7 +73,7 @@ class Outcome(NamedTuple):
     def is_coarse(self, precision: Precision) -> bool:
         return self.resolution > max(_FINE, 2 * precision.of_terms)
 
-    def caveats(self, precision: Precision) -> Iterator[Caveat]:
+    def limits(self, precision: Precision) -> Iterator[str]:
         name = self.finding.name
         if self.finding.verdict.ok and self.is_coarse(precision):
             share = f"{100 * self.resolution:.1f}%"
@@ -84,8 +84,9 @@ class Outcome(NamedTuple):
         if self.is_unused:
             yield Caveat(f"{_UNUSED.format(name)}; its gradient was only compared with zero")
         cause = "because of kinks, ties or the forward's rounding"
-        if self.finding.verdict.ok and self.unclear > 0.05:
-            yield Caveat(f"about {self.unclear:.0%} of {name} could not be judged, {cause}")
+        if self.finding.verdict.ok and self.unclear:
+            note = f"about {100 * self.unclear:.2g}% of {name} could not be judged, {cause}"
+            yield Caveat(note) if self.unclear > 0.05 else note
         if self.finding.verdict.ok and not self.is_covered:
             yield Caveat(f"only {SAMPLE} elements of {name} were checked, {cause}")
 
@@ -102,9 +103,7 @@ class Gradient(NamedTuple):
 
     def judged(self, name: str, dtype: np.dtype) -> Outcome:
         shape, size = self.got.shape, self.got.size
-        # Between them, the first and the last element lie on every border.
-        order = np.array([*{0, size - 1}, *(1 + self.rng.permutation(max(size - 2, 0)))])
-        sample, others = np.split(order, [SAMPLE])
+        sample, others = np.split(self._order(), [SAMPLE])
         suspects, is_covered = self._search(others) if others.size else ([], True)
         indices = [np.unravel_index(position, shape) for position in (*sample, *suspects)]
         probes = [_Probe(self.got[i], self.noise[i], self.differences.at(i)) for i in indices]
@@ -131,6 +130,16 @@ class Gradient(NamedTuple):
         resolution = float(np.median((found.bounds / found.large)[clear]))
         passed, unclear = Finding(*identity, Verdict.PASS, error), 1 - clear.mean()
         return Outcome(passed, resolution, is_covered, unclear=unclear, size=found.large.min())
+
+    def _order(self) -> np.ndarray:
+        """Random, after the two ends, which lie on every border, and those nearest a pole at 0."""
+        sizes = abs(self.differences.origin).ravel()
+        first = np.union1d(
+            [0, sizes.size - 1], np.argsort(np.where(sizes, sizes, np.inf))[:_SMALLEST]
+        )
+        return np.concatenate(
+            [first, self.rng.permutation(np.delete(np.arange(sizes.size), first))]
+        )
 
     def _at_ties(self, name: str, shape: tuple[int, ...], dtype: str) -> Finding | None:
         """Equal elements stay tied if they move as one, so the sum of their gradients is exact."""

@@ -154,9 +154,12 @@ class Feed:
 
     def _input(self, tensor: int) -> Input:
         spec = self._specs[tensor]
-        is_mask = tensor in self._roles.targets and len(spec.shape or ()) == 4
+        is_target = tensor in self._roles.targets
+        is_mask = is_target and len(spec.shape or ()) == 4
         advice = "; for a class in each pixel, pass np.eye(classes)[mask]" * is_mask
-        return Input(spec, self._classes(tensor), input_bounds(self._graph, tensor), advice)
+        return Input(
+            spec, self._classes(tensor), input_bounds(self._graph, tensor), advice, is_target
+        )
 
     def _classes(self, tensor: int) -> int | None:
         """How many classes a target has, if it holds labels."""

@@ -22,6 +22,7 @@ class Input(NamedTuple):
     classes: int | None = None
     bounds: tuple[float, float] | None = None
     advice: str = ""
+    is_target: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -135,5 +136,6 @@ def arrange(
     if len(positional) > len(names) or set(names[len(positional) :]) != set(named):
         got = ", ".join([f"{len(positional)} by position"] * bool(positional) + [*map(repr, named)])
         got += " (to predict, leave out the targets)" * (len(positional) == len(names) + 1)
-        raise DataError(f"expected the inputs {', '.join(map(repr, names))}; got {got or 'none'}")
+        wanted = (f"{each.spec.name!r}{' (the targets)' * each.is_target}" for each in inputs)
+        raise DataError(f"expected the inputs {', '.join(wanted)}; got {got or 'none'}")
     return [*positional, *(named[name] for name in names[len(positional) :])]

@@ -31,6 +31,8 @@ class Accuracy(NamedTuple):
         predictions = jnp.moveaxis(predictions, 1, -1) if self.channels_first else predictions
         if self.threshold is not None:
             right = (predictions > self.threshold) == (targets.reshape(predictions.shape) > 0.5)
+            # A target in the middle, such as a grey pixel, is neither a yes nor a no.
+            right = jnp.where((abs(targets - 0.5) < 0.25).any(), jnp.nan, right)
         else:
             one_hot = targets.size == predictions.size
             labels = targets.reshape(predictions.shape).argmax(-1) if one_hot else targets

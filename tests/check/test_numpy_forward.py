@@ -338,6 +338,21 @@ def test_a_small_missing_term_fails_in_float64(rng, decay):
 
     assert_gradient(loss, (w,), backward=partial(backward, decay))
     assert check_gradient(loss, (w,), backward=partial(backward, 0)).verdict == "fail"
+    assert_gradient(loss, (w,), recorded=(1.0, (backward(decay, 1, w),)))
+    assert check_gradient(loss, (w,), recorded=(1.0, (backward(0, 1, w),))).verdict == "fail"
+
+
+@pytest.mark.parametrize("size", [100, 3000])
+def test_elements_beside_the_end_of_the_domain_are_judged(size):
+    p = np.linspace(1, 1.1, size) / size
+    p[40:43] = 1e-9, 1.3e-9, 1.7e-9
+
+    def backward(least, dy, p):
+        return np.where(p < least, 0, -dy * (np.log(p) + 1))
+
+    check = partial(check_gradient, numpy_forward(lambda p: -(p * np.log(p)).sum()), (p,))
+    assert check(backward=partial(backward, 0)).ok
+    assert check(backward=partial(backward, 1e-6)).findings[0].index[0] in range(40, 43)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -693,15 +693,6 @@ def test_a_loss_that_explodes_is_not_saved(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_indices_that_broadcast_into_a_one_hot_loss_are_noticed():
-    graph, data = Builder(), samples(12, 3)
-    logits = graph.node("MatMulFusion", graph.input("x", (3, 3)), graph.constant(np.eye(3)))
-    tune = partial(msjax.load(graph.bytes(logits)).fine_tune, data, optimizer=optax.sgd(0.1))
-    tune(loss=optax.softmax_cross_entropy_with_integer_labels)
-    with pytest.warns(UserWarning, match="a loss for integer labels"):
-        tune(loss=optax.softmax_cross_entropy)
-
-
 def test_a_schedule_that_starts_near_its_end_warns():
     model = load()
     model.step = 1000
@@ -832,3 +823,28 @@ def test_a_schedule_written_for_epochs_warns_once_it_idles():
     assert len(caught) == 1
     with pytest.raises(MsjaxError, match="is a callback"):
         load().fit(samples(10), schedule=StepDecay(0.9))
+
+
+@pytest.mark.parametrize(("shape", "batch"), [((20,), 1), ((20,), 3), ((20, 1), 4)])
+def test_fine_tuning_refuses_class_indices_for_a_loss_of_rows(rng, shape, batch):
+    graph = Builder()
+    weight = graph.constant(rng.standard_normal((5, 3)), "weight")
+    model = msjax.load(graph.bytes(graph.node("MatMulFusion", graph.input("x", (1, 5)), weight)))
+    x = rng.standard_normal((20, 5))
+    data = x, x[:, :3].argmax(1).reshape(shape)
+    tune = partial(model.fine_tune, data, optimizer=optax.sgd(0.3), batch_size=batch)
+    with pytest.raises(MsjaxError, match="pass one-hot rows"):
+        tune(loss=optax.softmax_cross_entropy)
+
+    def by_comparison(scores, labels):
+        return optax.softmax_cross_entropy(scores, labels.reshape(-1, 1) == np.arange(3))
+
+    losses = tune(epochs=3, loss=by_comparison)["loss"]
+    assert losses[-1] < losses[0] / 2
+
+
+def test_grey_targets_under_a_binary_loss_have_no_accuracy(rng):
+    model = load("mlp_bce")
+    x, grey = (rng.random((30, *spec.shape[1:])) for spec in model.inputs)
+    assert list(model.evaluate(x, grey)) == list(model.fit((x, grey))) == ["loss"]
+    assert "accuracy" in model.evaluate(x, grey.round() * 0.8 + 0.1)
