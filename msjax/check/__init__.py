@@ -100,7 +100,8 @@ def check_gradient(
     except _NOT_TRACEABLE as error:
         raise ArgumentError(
             "the reference must work under jax.jit, so its shapes and its Python branches cannot "
-            "depend on the arguments' values; so must a kernel, but only with `under`"
+            "depend on the arguments' values; so must a kernel, but only with `under`. "
+            "For any other reference, see msjax.check.numpy_forward"
         ) from error
     except (TypeError, AttributeError, IndexError, ValueError) as error:
         if not calling.mixes_frameworks(error):

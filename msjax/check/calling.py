@@ -11,7 +11,7 @@ import numpy as np
 from msjax.check.cotangents import random_cotangents
 from msjax.check.diagnosis import IGNORED_COTANGENT
 from msjax.check.numpy_forward import NumpyForward
-from msjax.check.problem import parameter_names, signature
+from msjax.check.problem import is_float, parameter_names, signature
 from msjax.check.pytorch import TorchBackward
 from msjax.check.report import Report, Verdict
 from msjax.check.subject import Subject
@@ -63,6 +63,7 @@ def tensors_in(args: Any) -> list[Any]:
 def mistakes(subject: Subject, report: Report, check: Callable[[Subject], Report]) -> Iterator[str]:
     """Notes for the report of a failed check."""
     if subject.backward is None:
+        yield from _loss_for_a_cotangent(subject, check)
         return
     yield from _wrong_order(subject)
     yield from _extra_outputs(subject)
@@ -133,6 +134,13 @@ def _for_a_cotangent_of_one(subject: Subject, check: Callable[[Subject], Report]
     for each in report.findings:
         if each.verdict is Verdict.FAIL:
             yield f"{each.name} is wrong for a cotangent of 1 too: {each.cause}"
+
+
+def _loss_for_a_cotangent(subject: Subject, check: Callable[[Subject], Report]) -> Iterator[str]:
+    cotangent, gradients = subject.recorded or (1, ())
+    is_number = is_float(cotangent) and not np.ndim(cotangent) and cotangent != 1
+    if is_number and check(subject._replace(recorded=(1.0, gradients))).ok:
+        yield "it is right for a cotangent of 1: recorded starts with that, not with the loss"
 
 
 def _extra_outputs(subject: Subject) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Runs a backward under several cotangents, and sums up what the comparisons found."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,7 @@ def judge(
         )
         return report(Verdict.INCONCLUSIVE, findings, note)
     notes = []
-    if verdict is Verdict.FAIL and varies(results[0], backward(cotangents[0])):
+    if verdict is Verdict.FAIL and is_unrepeatable(partial(backward, cotangents[0])):
         notes.append(UNREPEATABLE)
     if verdict.ok and _may_hide_a_term(findings, precision):
         hidden = f"along so long an axis, {precision.dtype} can hide a whole missing term"
@@ -95,6 +96,20 @@ def _may_hide_a_term(findings: Sequence[Finding], precision: Precision) -> bool:
         max(f.shape, default=0) >= _LONG_AXIS and (f.error or 0) > precision.epsilon
         for f in findings
     )
+
+
+@np.errstate(all="ignore")
+def is_unrepeatable(backward: Callable[[], Sequence[Any]]) -> bool:
+    """Whether it is random, or adds to a buffer, however much that holds already."""
+    calls = [backward() for _ in range(3)]
+    for first, second, third in (
+        _wide(each) for each in zip(*calls, strict=True) if each[0] is not None
+    ):
+        step = np.linalg.norm(magnitude(second - first))
+        is_steady = np.linalg.norm(magnitude(third - 2 * second + first)) < step / 10
+        if is_steady and step > 1e-5 * np.linalg.norm(magnitude(first)):
+            return True
+    return varies(*calls[:2])
 
 
 def varies(first: Sequence[Any], second: Sequence[Any]) -> bool:

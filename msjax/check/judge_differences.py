@@ -3,13 +3,21 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from msjax.check import widening
 from msjax.check.diagnosis import IGNORED_COTANGENT, NO_GRADIENT
 from msjax.check.differences import Differences
-from msjax.check.judge import NOTHING_TO_CHECK, UNREPEATABLE, dense, type_mismatches, varies
+from msjax.check.judge import (
+    NOTHING_TO_CHECK,
+    UNREPEATABLE,
+    dense,
+    is_unrepeatable,
+    type_mismatches,
+    varies,
+)
 from msjax.check.probing import SAMPLE, Gradient, Outcome
 from msjax.check.problem import Arrays, MalformedGradients, Problem, copy_with_strides
 from msjax.check.report import Finding, Report, Verdict
@@ -20,7 +28,7 @@ _NUDGES = 6
 _SINGLE = float(np.finfo(np.float32).eps)
 _RANDOM = (
     "the forward gives other results for the same arguments: fix its seed, reset its state, "
-    "or give C code its own dtype"
+    "turn dropout off with .eval(), or give C code its own dtype"
 )
 _NOT_FINITE = "the forward gives NaN or infinity at these arguments, which has no differences"
 
@@ -54,7 +62,7 @@ def judge_by_differences(
         return report([], str(error), verdict=Verdict.FAIL)
     if mismatches := type_mismatches(problem, gradients):
         return report(mismatches)
-    if varies(gradients, backward(problem, cotangents)):
+    if is_unrepeatable(partial(backward, problem, cotangents)):
         return report([], UNREPEATABLE, verdict=Verdict.FAIL)
     dtypes = [array.dtype for array in (*problem.arrays, *outputs, *gradients) if array is not None]
 
@@ -111,7 +119,7 @@ def _nudged(problem: Problem, rng: np.random.Generator) -> Iterator[Problem]:
 
 
 def _notes(outcomes: list[Outcome], precision: Precision, is_narrow: bool) -> Iterator[str]:
-    yield "autodiff cannot follow the forward, so finite differences checked it"
+    yield "checked by finite differences, whose own noise the errors include"
     limits = [*outcome.limits(precision) for outcome in outcomes]
     yield from limits
     if is_narrow and (limits or any(o.finding.verdict is Verdict.INCONCLUSIVE for o in outcomes)):

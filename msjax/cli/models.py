@@ -109,7 +109,10 @@ def train(
         raise typer.Exit(1) from None
     except KeyboardInterrupt:
         loaded.save(output)
-        say(f"interrupted; saved the training so far to {output}; to resume, train that file")
+        say(
+            f"interrupted; saved the training so far to {output}; to resume, give it as the model, "
+            "with the same options and --force"
+        )
         raise typer.Exit(130) from None
     stopped = len(history["loss"]) < epochs
     say(f"saved {output}{', with the best weights, as patience ran out' * stopped}")

@@ -61,7 +61,7 @@ class TensorSpec:
     dtype: np.dtype
     value: np.ndarray | None = field(compare=False, repr=False)
     name: str | None
-    format: str | None
+    format: str | None = field(repr=False)
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Looks in the data for the cause of a loss that is huge or not finite."""
+"""Looks in the data for the cause of a loss that is huge or not finite, or of a poor accuracy."""
 
 import warnings
 from typing import Any
@@ -10,7 +10,8 @@ from msjax.graph.values import holds_bytes
 from msjax.train.batches import Batcher, Share
 
 HUGE_LOSS, MAX_BYTE = 100, 255
-_SAMPLED_IMAGES = 256
+_SAMPLED_IMAGES, _SAMPLED_LABELS = 256, 10_000
+_SAMPLES_PER_CLASS = 500  # that a training must have seen before its accuracy tells
 _PIXELS = "pixels from 0 to 255; if the model wants 0..1, pass x / 255"
 
 
@@ -57,6 +58,34 @@ def cause_of_divergence(batcher: Batcher, data: Any) -> str:
         or unscaled(batcher, data)
         or "the data are finite, so lower the learning rate or scale the data down"
     )
+
+
+def guessing(batcher: Batcher, data: Any, seen: int, accuracy: float) -> str | None:
+    """Advice for a training of `seen` samples that does no better than its commonest class."""
+    position, target = max(enumerate(batcher.inputs), key=lambda pair: pair[1].classes or 0)
+    if not target.classes or seen < _SAMPLES_PER_CLASS * target.classes:
+        return None
+    if batcher.is_stream(data):
+        share, cures = 1 / target.classes, "shuffle the batches, standardise the inputs"
+    else:
+        labels = batcher.samples(data)[position]
+        share = _commonest(labels[:: 1 + len(labels) // _SAMPLED_LABELS], target.classes)
+        cures = "standardise the inputs"
+    if accuracy >= share + min(0.02, share / 5, (1 - share) / 5):
+        return None
+    return (
+        f"an accuracy of {accuracy:.2f} is no better than always guessing one class: {cures}, "
+        "try another learning rate (most often a lower one), and check the labels"
+    )
+
+
+def _commonest(labels: np.ndarray, classes: int) -> float:
+    """The share of the commonest class, or 0 for rows that are not of one class each."""
+    if labels.shape[-1] == classes and labels.ndim > 2 and np.allclose(labels.sum(-1), 1):
+        labels = labels.argmax(-1)
+    elif labels.shape[-1] == classes and labels.ndim > 2:
+        return 0
+    return float(np.unique_counts(labels).counts.max() / labels.size)
 
 
 def _views(batcher: Batcher, data: Any) -> list[tuple[str | None, np.ndarray]]:

@@ -100,8 +100,9 @@ class FineTuning:
             return jnp.mean(self.loss(predictions, targets))
         except Exception as error:
             error.add_note(
-                f"The loss got predictions of shape {jax.tree.map(jnp.shape, predictions)} and "
-                f"targets of shape {targets.shape}. Neither is transposed or made one-hot for it."
+                "The loss, which must be JAX code, got predictions of shape "
+                f"{jax.tree.map(jnp.shape, predictions)} and targets of shape {targets.shape}. "
+                "Neither is transposed or made one-hot for it."
             )
             raise
 

@@ -23,11 +23,6 @@ lazy from msjax.train.model import Model
 type History = dict[str, list[float]]
 
 _EXPLOSION = 1e6
-_SAMPLES_PER_CLASS = 500
-_GUESSING = (
-    "the accuracy is that of guessing: try another learning rate (most often a lower one), "
-    "and check that the labels match the samples"
-)
 _STALLED = "the rate was 0 for a whole epoch: a schedule counts steps, and `StepDecay` epochs"
 
 
@@ -76,6 +71,7 @@ def fit(
     console = Console(stderr=True)
     shown = console.is_terminal or console.is_jupyter if progress is None else progress
     history: History = {}
+    first_step = model.step
     stalls = 0  # how many epochs in a row a schedule has ended at a rate of 0
     for _ in range(epochs):
         columns = (
@@ -119,16 +115,11 @@ def fit(
     for callback in callbacks:
         if hasattr(callback, "finish"):
             callback.finish(model)
-    if "accuracy" in history and _is_guessing(batcher, total or 0, history["accuracy"][-1]):
-        warnings.warn(_GUESSING, stacklevel=5)
+    if scores := [history[name][-1] for name in ("accuracy", "val_accuracy") if name in history]:
+        samples = (model.step - first_step) * batcher.size * trainer.loop.group
+        if advice := data_faults.guessing(batcher, data, samples, max(scores)):
+            warnings.warn(advice, stacklevel=5)
     return history
-
-
-def _is_guessing(batcher: Batcher, samples: int, accuracy: float) -> bool:
-    """Whether an epoch that was long enough to tell did no better than chance."""
-    classes = max(each.classes or 0 for each in batcher.inputs)
-    is_long = classes > 1 and samples >= _SAMPLES_PER_CLASS * classes
-    return is_long and abs(accuracy - 1 / classes) < min(0.02, 0.2 / classes)
 
 
 def _require_usable(trainer: Trainer, validation: Any) -> None:

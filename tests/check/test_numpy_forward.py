@@ -395,3 +395,15 @@ def test_fine_epsilons_many_ties_and_saturation_raise_no_alarm(torch, rng, funct
     x = rng.standard_normal((12, 30), "float32")
     backward = torch_backward(function)
     assert check_gradient(torch_forward(function), (x,), backward=backward, edges=edges).ok
+
+
+@pytest.mark.parametrize("reference", [numpy_forward(np.array), jnp.array])
+def test_a_buffer_is_named_however_much_it_holds(reference):
+    buffer = 1000 * X
+    report = check_gradient(reference, (X,), backward=lambda dy, x: buffer.__iadd__(dy))
+    assert (report.verdict, "not zeroed" in str(report)) == ("fail", True)
+
+
+def test_a_loss_in_place_of_the_recorded_cotangent_is_named():
+    loss = numpy_forward(lambda x: (x * x).sum())
+    assert "not with the loss" in str(check_gradient(loss, (X,), recorded=(loss(X), (2 * X,))))

@@ -253,9 +253,14 @@ def test_a_training_that_only_guesses_gets_a_warning(rng):
     model = load("mlp_dropout")
     x = rng.standard_normal((8000, *model.inputs[0].shape[1:]))
     labels = x[:, : model.predictions[0].shape[1]].argmax(1)
-    with pytest.warns(UserWarning, match="that of guessing") as caught:
+    with pytest.warns(UserWarning, match="always guessing one class") as caught:
         copy.copy(model).fit((x, rng.permutation(labels)))
     assert caught[0].filename == __file__
+    mostly_zero = labels * (rng.random(len(x)) < 0.4)
+    rows = np.eye(labels.max() + 1)[mostly_zero]
+    for data in (0 * x, mostly_zero), (0 * x, rows), [(0 * x, labels)]:
+        with pytest.warns(UserWarning, match="always guessing one class"):
+            copy.copy(model).fit(data)
     assert model.fit((x, labels))["accuracy"][0] > 0.4
 
 
