@@ -192,7 +192,7 @@ class Imported(nnx.Module):
                     f"{name!r} was replaced by a bare array, which would not train; "
                     f"use variables[{name!r}].set_value(array)"
                 )
-        return {name: self.variables[name][...] for name in names}
+        return {name: jnp.asarray(self.variables[name].get_value()) for name in names}
 
     def _converted(self, variables: dict[str, Array], x: Any, tensor: int) -> Array:
         graph = self.program.graph
