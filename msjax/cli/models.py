@@ -15,6 +15,7 @@ lazy import numpy as np
 from msjax.cli.data import Data, Pad, Samples, Scale, read
 from msjax.cli.output import AsJson, complain, say, show_json
 from msjax.errors import ArgumentError, DivergenceError, located
+lazy from msjax.graph.roles import network_variables
 lazy from msjax.schema.file import require_writable
 lazy from msjax.train import Model, load
 lazy from msjax.train.callbacks import PATH_FIELD, Checkpoint, EarlyStopping, StepDecay
@@ -78,7 +79,8 @@ def train(
         loaded.learning_rate = learning_rate
     if freeze:
         loaded.freeze(*freeze)
-        say(f"froze {len(loaded.program.frozen)} of {len(loaded.variables)} variables")
+        weights, _ = network_variables(loaded.program.graph, loaded.program.roles)
+        say(f"froze {len(loaded.program.frozen.intersection(weights))} of {len(weights)} weights")
     samples = read(data, loaded.inputs, "train", scale, pad)
     say(f"training on {samples}")
     held_out: Any = _share(validation or [])
@@ -116,6 +118,9 @@ def train(
         raise typer.Exit(130) from None
     stopped = len(history["loss"]) < epochs
     say(f"saved {output}{', with the best weights, as patience ran out' * stopped}")
+    losses = history.get("val_loss", [])
+    if not (stopped or best) and losses and min(losses) < 0.95 * losses[-1]:
+        say(f"an earlier epoch had a val_loss of {min(losses):.4f}; --best FILE would keep it")
 
 
 def _share(validation: list[Path]) -> float | None:

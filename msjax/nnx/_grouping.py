@@ -34,8 +34,11 @@ def in_groups(
         x.shape != (*shape[: a.position], samples * a.rows, *shape[a.position + 1 :])
         for x, shape, a in zip(data, shapes, axes.data, strict=True)
     ):
-        free = f" with any size on axis {axes.data[0].position}" if axes else ""
-        raise DataError(f"expected shapes like {shapes}{free}, got {[x.shape for x in data]}")
+        wanted: list[list[Any]] = list(map(list, shapes))
+        for sizes, axis in zip(wanted, axes.data if axes else (), strict=False):
+            sizes[axis.position] = "N"
+        shown = ", ".join(f"[{', '.join(map(str, shape))}]" for shape in wanted)
+        raise DataError(f"expected {shown}, got {', '.join(str(list(x.shape)) for x in data)}")
     is_even, groups = samples % axes.size == 0, (samples - 1) // axes.size + 1
     if whole and not is_even:
         raise DataError(

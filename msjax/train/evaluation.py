@@ -28,12 +28,20 @@ def predict(
         if isinstance(only, tuple) and all(hasattr(each, "shape") for each in only):
             inputs = only
         elif isinstance(only, Iterable) and not isinstance(only, Sequence | Mapping):
-            return _in_batches(run, feed, only)
+            return _in_batches(run, feed, (_without_targets(feed, batch) for batch in only))
     given = zip(feed.data, arrange(feed.data, inputs, named), strict=True)
     pairs = [(each, v if hasattr(v, "shape") else each.array(v)) for each, v in given]
     if all(each.spec.admits(tuple(value.shape)) for each, value in pairs):
         return run([each.batch(value) for each, value in pairs])
     return _in_batches(run, feed, tuple(value for _, value in pairs))
+
+
+def _without_targets(feed: Feed, batch: Any) -> Any:
+    """So that the loader for `fit` serves too. An inference file's targets come last."""
+    kept = [not each.is_target for each in feed.inputs]
+    kept += [False] * all(kept)
+    is_labelled = isinstance(batch, tuple | list) and len(batch) == len(kept)
+    return tuple(itertools.compress(batch, kept)) if is_labelled else batch
 
 
 def _in_batches(run: Callable[..., Sequence[Any]], feed: Feed, data: Any) -> list[np.ndarray]:

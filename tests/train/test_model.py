@@ -264,6 +264,14 @@ def test_a_training_that_only_guesses_gets_a_warning(rng):
     assert model.fit((x, labels))["accuracy"][0] > 0.4
 
 
+def test_predict_takes_the_loader_that_fit_does(tmp_path):
+    model, (x, labels) = load(), samples(10)
+    model.save(tmp_path / "export", inference=True)
+    for each in model, msjax.load(tmp_path / "export"):
+        loader = iter([[x[:3], labels[:3]], (x[3:], labels[3:])])
+        assert_close(each.predict(loader), model.predict(x))
+
+
 def test_arrays_given_one_by_one_get_advice():
     with pytest.raises(MsjaxError, match="one tuple"):
         load().fit(*samples(10), epochs=2)
