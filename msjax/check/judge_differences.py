@@ -9,7 +9,7 @@ import numpy as np
 
 from msjax.check import widening
 from msjax.check.diagnosis import IGNORED_COTANGENT, NO_GRADIENT
-from msjax.check.differences import Differences
+from msjax.check.differences import Differences, scales
 from msjax.check.judge import (
     NOTHING_TO_CHECK,
     UNREPEATABLE,
@@ -24,7 +24,7 @@ from msjax.check.report import Finding, Report, Verdict
 from msjax.check.tolerance import Precision, magnitude
 
 _FACTORS = 0.57, 0.63, 0.71, 0.77, 0.83, 0.91
-_NUDGES = 6
+_NUDGES, _ZERO_RISE = 6, 16
 _SINGLE = float(np.finfo(np.float32).eps)
 _RANDOM = (
     "the forward gives other results for the same arguments: fix its seed, reset its state, "
@@ -109,9 +109,12 @@ def _nudged(problem: Problem, rng: np.random.Generator) -> Iterator[Problem]:
     """With arguments that differ in their last bits, which moves a gradient at a tie or a pole."""
 
     def near(array: np.ndarray) -> np.ndarray:
-        shares = Precision.of([array.dtype]).epsilon * rng.integers(-2, 3, array.shape)
+        epsilon = Precision.of([array.dtype]).epsilon
+        shares = epsilon * rng.integers(-2, 3, array.shape)
+        # Zeros tie too, as on a black background. They only rise, since a domain may end there.
+        risen = _ZERO_RISE * min(epsilon, _SINGLE) * scales(array) * rng.random(array.shape)
         copy = copy_with_strides(array)  # or a backward that ignores them would seem noisy
-        copy[...] = array * (1 + shares)
+        copy[...] = np.where(array == 0, risen, array * (1 + shares))
         return copy
 
     for _ in range(_NUDGES):

@@ -12,6 +12,7 @@ from msjax.check.tolerance import magnitude, typical
 _MAX_ROUNDS = 64
 _PATIENCE = 12
 _ZOOM = 64
+_OUTLIERS = 0.01
 _CROWD = 1000  # if so many suspects are valid, nearly every round clears some of them
 
 
@@ -88,10 +89,11 @@ class Neighbourhood:
         """Where `gradients` are not in the range seen so far."""
         masks = []
         for i, gradient in enumerate(gradients):
-            low, high = self._low[i], self._high[i]
-            # A sum over many kinks has extremes that no sample of points reaches.
-            slack = self._bounds[i] + np.where(self._several[i], (high - low) / 2, 0)
-            masks.append(~((gradient >= low - slack) & (gradient <= high + slack)))
+            low, high, several = self._low[i], self._high[i], self._several[i]
+            distance = np.maximum(low - gradient, gradient - high) - self._bounds[i]
+            # A sum over many kinks has extremes that no sample of points reaches, a few by far.
+            near, far = (~(distance <= np.where(several, k * (high - low), 0)) for k in (0.5, 2))
+            masks.append(far if (near & several).sum() <= _OUTLIERS * several.sum() else near)
         return masks
 
     def explore(self, gradients: Arrays, suspects: Arrays, rng: np.random.Generator) -> Arrays:

@@ -20,8 +20,8 @@ _OTHER_STEPS = 1 / 8, 1 / 64, 8
 _ZERO = "the forward does not change with this argument beyond its rounding, so zeros would pass"
 _UNUSED = "the forward does not change with {}: it is flat here, or reads a copy of its own"
 _BLURRED = (
-    "the forward's rounding or kinks hide its slope: compute it in float64, "
-    "on a smaller shape, or without its last sum"
+    "kinks or rounding hide the slope: add a little noise to break any ties, or try float64, "
+    "a smaller shape, or the forward without its last sum"
 )
 
 

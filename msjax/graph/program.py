@@ -176,8 +176,8 @@ class Program:
         """The tensor that holds the loss. An inference file has none, and is refused."""
         if self.roles.loss is None:
             raise UnsupportedError(
-                "this is an inference file, with no loss and no optimizer; Python has "
-                "`Model.fine_tune` for it"
+                "this is an inference file, with no loss and no optimizer; train it with "
+                "`Model.fine_tune`"
             )
         return self.roles.loss
 

@@ -3,6 +3,7 @@ from functools import partial
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 from msjax import MsjaxError, assert_gradient, check_gradient
 from msjax.check import numpy_forward, torch_backward, torch_forward, widening
@@ -407,3 +408,29 @@ def test_a_buffer_is_named_however_much_it_holds(reference):
 def test_a_loss_in_place_of_the_recorded_cotangent_is_named():
     loss = numpy_forward(lambda x: (x * x).sum())
     assert "not with the loss" in str(check_gradient(loss, (X,), recorded=(loss(X), (2 * X,))))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_ties_behind_a_convolution_of_a_black_background_raise_no_alarm(torch, seed):
+    rng = np.random.default_rng(seed)
+    x, w = np.zeros((4, 1, 16, 16)), rng.standard_normal((4, 1, 3, 3))
+    x[..., 3:13, 3:13] = rng.random((4, 1, 10, 10))
+
+    def reference(x, w):
+        return lax.conv(x, w, (1, 1), "SAME").reshape(4, 4, 8, 2, 8, 2).max((3, 5))
+
+    def pooled(x, w):
+        return torch.max_pool2d(torch.conv2d(x, w, padding=1), 2)
+
+    def overcounted(x, w):
+        windows = torch.conv2d(x, w, padding=1).reshape(4, 4, 8, 2, 8, 2)
+        return (windows * (windows == windows.amax((3, 5), True))).sum((3, 5))
+
+    assert check_gradient(reference, (x, w), backward=torch_backward(pooled)).ok
+    assert check_gradient(reference, (x, w), backward=torch_backward(overcounted)).verdict == "fail"
+
+    def loss(x):
+        return pooled(x, torch.tensor(w)).sin().sum()
+
+    report = check_gradient(torch_forward(loss), (x,), backward=torch_backward(loss))
+    assert report.ok or "add a little noise" in str(report)
