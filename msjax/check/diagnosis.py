@@ -50,25 +50,38 @@ def explain(
         )
         return dataclasses.replace(finding, verdict=Verdict.INCONCLUSIVE, cause=cause)
 
-    evidence = _Evidence(worst, leaf)
     causes = itertools.chain(
         [NO_GRADIENT] * (results[0] is None),
         [UNSHARED] * worst.overcounted,
-        evidence.of_values(results, problem.names),
-        evidence.of_order(),
-        _lost_terms(terms, got, bound + doubt, worst),
-        evidence.of_size(finding.dtype),
-        evidence.of_place(finding.count),
+        Evidence(worst, leaf, finding).causes(terms, bound + doubt, results, problem.names),
     )
     return dataclasses.replace(finding, cause=next(causes, None))
 
 
-class _Evidence:
-    def __init__(self, comparison: Comparison, leaf: int) -> None:
-        self._comparison = comparison
+class Evidence:
+    """The comparison may hold a flat sample of the gradient, which shows no places.
+
+    `largest` is the size of another argument's gradient, whose rounding may reach this one.
+    """
+
+    def __init__(
+        self, comparison: Comparison, leaf: int, finding: Finding, largest: float = 0
+    ) -> None:
+        self._comparison, self._finding, self._largest = comparison, finding, largest
         self._got, self._want = comparison.got[leaf], comparison.want[leaf]
         self._bounds, self._wrong = comparison.bounds[leaf], comparison.wrong[leaf]
         self._relative = typical(self._bounds) / (typical(magnitude(self._want)) or 1)
+
+    def causes(
+        self, terms: np.ndarray, bound: float, results: list[Any], names: list[str]
+    ) -> Iterator[str]:
+        """The likeliest first. `terms` add up to the worst element, within `bound`."""
+        finding, is_whole = self._finding, self._got.shape == self._finding.shape
+        yield from self._of_values(results, names)
+        yield from self._of_order() if is_whole else ()
+        yield from _lost_terms(terms, finding.got or 0, bound, self._comparison)
+        yield from self._of_size(finding.dtype)
+        yield from self._of_place(finding.count) if is_whole else ()
 
     def _is(self, guess: np.ndarray) -> bool:
         """Whether the kernel computed `guess`."""
@@ -81,7 +94,7 @@ class _Evidence:
         size = magnitude(self._want)
         return bool((abs(self._got - self._want) <= share * (size + typical(size))).all())
 
-    def of_values(self, results: list[Any], names: list[str]) -> Iterator[str]:
+    def _of_values(self, results: list[Any], names: list[str]) -> Iterator[str]:
         got, want = self._got, self._want
         if not np.isfinite(got[self._wrong]).all():
             yield (
@@ -115,13 +128,13 @@ class _Evidence:
                 yield f"it is the gradient for {name}: the results are swapped"
 
     def _named(self, factor: float) -> str:
-        shapes = [self._got.shape, *(c.shape for c in self._comparison.cotangents)]
+        shapes = [self._finding.shape, *(c.shape for c in self._comparison.cotangents)]
         counts = {n for shape in shapes for n in (*shape, int(np.prod(shape))) if n > 2}
         if any(np.isclose(abs(factor), [n, 1 / n], rtol=2e-3).any() for n in counts):
             return ", the size of an axis or an array: a sum and a mean may be mixed up"
         return ""
 
-    def of_order(self) -> Iterator[str]:
+    def _of_order(self) -> Iterator[str]:
         want, axes = self._want, range(self._want.ndim)
         for order in itertools.islice(itertools.permutations(axes), 1, 24):
             if self._is(want.transpose(order).reshape(want.shape)):
@@ -133,15 +146,15 @@ class _Evidence:
             if want.shape[axis] > 3 and self._is(np.roll(want, shift, axis)):
                 yield f"it is shifted by one along axis {axis}"
 
-    def of_size(self, dtype: str) -> Iterator[str]:
-        share = abs(self._got - self._want).max() / magnitude(self._want).max()
+    def _of_size(self, dtype: str) -> Iterator[str]:
+        share = abs(self._got - self._want).max() / magnitude(self._want).max(initial=self._largest)
         if dtype == "float32" and share < 16 * np.finfo(dtype).eps:
             yield (
                 f"probably lost digits, as in a total minus a prefix: no error exceeds {share:.0e} "
                 "of the largest gradient. If float64 arguments pass, the formula is right"
             )
 
-    def of_place(self, count: int) -> Iterator[str]:
+    def _of_place(self, count: int) -> Iterator[str]:
         """`count` elements were wrong under some cotangent."""
         wrong, got, want = self._wrong, self._got[self._wrong], self._want[self._wrong]
         excess = abs(self._got - self._want) / self._bounds

@@ -11,6 +11,7 @@ from msjax.check.tolerance import magnitude, typical
 type Function = Callable[[Arrays], Arrays]
 
 _SMALL = 0.01
+_RETREATS = 1, 2**-6, 2**-12
 
 
 class Slope(NamedTuple):
@@ -40,7 +41,7 @@ class Differences:
         epsilon: float = 2.0**-52,
         stretch: float = 1,
     ) -> None:
-        self._function, self._arrays, self._cotangents = function, arrays, cotangents
+        self._function, self._arrays, self.cotangents = function, arrays, cotangents
         self._leaf, self._epsilon = leaf, epsilon
         self.origin = np.asarray(arrays[leaf], np.float64)
         self.steps = stretch * 2.0 ** np.round(np.log2(epsilon ** (1 / 3) * scales(self.origin)))
@@ -63,7 +64,13 @@ class Differences:
 
     def along(self, index: Any, direction: Any) -> Slope:
         """The gradient at `index` times `direction`, whose sizes are those of `steps` there."""
+        for share in _RETREATS:  # from the end of the domain
+            terms, doubt = self._along(index, direction * share)
+            if np.isfinite(doubt):
+                break
+        return Slope(terms / share, doubt / share)
 
+    def _along(self, index: Any, direction: Any) -> Slope:
         def moved(steps: int) -> np.ndarray:
             arrays = list(self._arrays)
             arrays[self._leaf] = arrays[self._leaf].copy()
@@ -81,5 +88,5 @@ class Differences:
         return Slope(terms, float(parting + rounding))
 
     def _weighted(self, arrays: Arrays) -> np.ndarray:
-        pairs = zip(self._function(arrays), self._cotangents, strict=True)
+        pairs = zip(self._function(arrays), self.cotangents, strict=True)
         return np.concatenate([(np.float64(y) * np.float64(c)).ravel() for y, c in pairs])

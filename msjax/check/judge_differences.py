@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -18,7 +19,7 @@ from msjax.check.judge import (
     type_mismatches,
     varies,
 )
-from msjax.check.probing import SAMPLE, Gradient, Outcome
+from msjax.check.probing import SAMPLE, WHOLE, Gradient, Outcome
 from msjax.check.problem import Arrays, MalformedGradients, Problem, copy_with_strides
 from msjax.check.report import Finding, Report, Verdict
 from msjax.check.tolerance import Precision, magnitude
@@ -70,7 +71,9 @@ def judge_by_differences(
         tries: list[Outcome] = []
         for stretch in 1, 16:  # a sum over many elements is large beside its slopes
             differences = Differences(function, arrays, cotangents, leaf, epsilon, stretch)
-            gradient = Gradient(differences, gots[leaf], noises[leaf], floor, precision, rng)
+            gradient = Gradient(
+                differences, gots[leaf], noises[leaf], floor, largest, precision, rng
+            )
             tries.append(gradient.judged(problem.names[leaf], problem.arrays[leaf].dtype))
             if not tries[-1].is_coarse(precision):
                 break
@@ -98,8 +101,9 @@ def judge_by_differences(
         if is_recorded:  # its rounding cannot be measured
             noises = [np.minimum(noise, precision.of_inputs * largest) for noise in noises]
         for near in _nudged(problem, rng):
-            each = zip(noises, dense(gots, backward(near, cotangents)), gots, strict=True)
-            noises = [np.maximum(noise, magnitude(other - got)) for noise, other, got in each]
+            with suppress(Exception):  # a nudge may leave the domain
+                each = zip(noises, dense(gots, backward(near, cotangents)), gots, strict=True)
+                noises = [np.maximum(noise, magnitude(other - got)) for noise, other, got in each]
         outcomes = [judged(leaf) for leaf, got in enumerate(gots) if got.size]
     is_narrow = any(array.dtype != "float64" for array in arrays)
     return report(list(_with_zeros_passed(outcomes)), *_notes(outcomes, precision, is_narrow))
@@ -131,8 +135,8 @@ def _notes(outcomes: list[Outcome], precision: Precision, is_narrow: bool) -> It
             "for a PyTorch module, call .double() on it and on its inputs"
         )
     failures = [each.finding for each in outcomes if each.finding.verdict is Verdict.FAIL]
-    if any(math.prod(failure.shape) > SAMPLE for failure in failures):
-        yield f"the counts are estimates, from {SAMPLE} elements, and may be too low"
+    if any(math.prod(failure.shape) > WHOLE for failure in failures):
+        yield f"above {WHOLE:,} elements, a count is a rough estimate from {SAMPLE} of them"
     if failures and all(failure.error < 0.02 and not failure.cause for failure in failures):
         yield "errors this small come from a missing small term, or from a solver's tolerance"
 

@@ -5,16 +5,19 @@ disagrees is halved down to one element. Tied elements are judged by their sum.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from msjax.check.diagnosis import UNSHARED, best_factor
+from msjax.check.compare import Comparison
+from msjax.check.diagnosis import UNSHARED, Evidence
 from msjax.check.differences import Differences, Slope
 from msjax.check.report import Caveat, Finding, Verdict
 from msjax.check.tolerance import Precision, magnitude, typical
 
 SAMPLE, _GROUPS, _SUSPECTS, _SMALLEST = 400, 64, 3, 16
+WHOLE = 2000  # up to this size, a gradient that fails is measured in every element
 _FINE = 1e-3  # the relative error that a pass is expected to rule out
 _OTHER_STEPS = 1 / 8, 1 / 64, 8
 _ZERO = "the forward does not change with this argument beyond its rounding, so zeros would pass"
@@ -49,14 +52,6 @@ class _Comparison:
         self.errors = distances / np.where(scales, scales, 1)
         self.sure = doubts + noises <= max(0.01, 2 * precision.of_terms) * self.large
         self.wrong = self.excess > np.where(self.sure, 1, 4)  # a large doubt is itself uncertain
-
-    def cause(self) -> str | None:
-        if not self.want.any():
-            return _UNUSED.format("this argument")
-        factor = best_factor(self.got, self.want)
-        fits = abs(self.got - factor * self.want) <= max(abs(factor), 1) * self.bounds
-        digits = 4 if abs(factor - 1) > 1e-3 else 9
-        return f"it is {factor:.{digits}g} times the true value" if fits.all() else None
 
 
 class Outcome(NamedTuple):
@@ -97,26 +92,27 @@ class Gradient(NamedTuple):
     differences: Differences
     got: np.ndarray
     noise: np.ndarray
-    floor: float  # the most that rounding may leave of the largest gradient of any argument
+    floor: float  # the most that rounding may leave of the next
+    largest: float  # of the gradients of all arguments
     precision: Precision
     rng: np.random.Generator
 
     def judged(self, name: str, dtype: np.dtype) -> Outcome:
-        shape, size = self.got.shape, self.got.size
+        shape = self.got.shape
         sample, others = np.split(self._order(), [SAMPLE])
         suspects, is_covered = self._search(others) if others.size else ([], True)
-        indices = [np.unravel_index(position, shape) for position in (*sample, *suspects)]
-        probes = [_Probe(self.got[i], self.noise[i], self.differences.at(i)) for i in indices]
+        positions = [*sample, *suspects]
+        probes = list(map(self._alone, positions))
         found, identity = _Comparison(probes, self.precision), (name, shape, str(dtype))
         for at in np.argsort(-found.errors):
-            if found.wrong[at] and self._is_confirmed(indices[at], found.want[at]):
-                count = max(round(found.wrong[: len(sample)].mean() * size), int(found.wrong.sum()))
-                index, error = tuple(map(int, indices[at])), float(found.errors[at])
+            index = tuple(map(int, np.unravel_index(positions[at], shape)))
+            if found.wrong[at] and self._is_confirmed(index, found.want[at]):
                 worst = float(found.got[at]), float(found.want[at]), float(found.bounds[at])
                 failure = Finding(
-                    *identity, Verdict.FAIL, error, count, index, *worst, found.cause()
+                    *identity, Verdict.FAIL, float(found.errors[at]), 0, index, *worst
                 )
-                return Outcome(failure)
+                known = dict(zip(positions, probes, strict=True))
+                return Outcome(self._explained(failure, known, probes[at].slope))
         if unshared := self._at_ties(*identity):
             return Outcome(unshared)
         clear = found.sure & ~found.wrong
@@ -130,6 +126,37 @@ class Gradient(NamedTuple):
         resolution = float(np.median((found.bounds / found.large)[clear]))
         passed, unclear = Finding(*identity, Verdict.PASS, error), 1 - clear.mean()
         return Outcome(passed, resolution, is_covered, unclear=unclear, size=found.large.min())
+
+    def _alone(self, position: int) -> _Probe:
+        index = np.unravel_index(position, self.got.shape)
+        return _Probe(self.got[index], self.noise[index], self.differences.at(index))
+
+    def _explained(self, failure: Finding, known: dict[int, _Probe], worst: Slope) -> Finding:
+        """With a count and a likely cause. `known` is in the order of the sample."""
+        size = self.got.size
+        positions = range(size) if size <= WHOLE else known
+        found = _Comparison([known.get(p) or self._alone(p) for p in positions], self.precision)
+        count = max(int(found.wrong.sum()), 1)
+        if size > WHOLE:  # only those drawn at random stand for the rest
+            count += round(found.wrong[_SMALLEST + 2 : SAMPLE].mean() * (size - len(positions)))
+        failure = replace(failure, count=count)
+        if not found.want.any():
+            return replace(failure, cause=_UNUSED.format("this argument"))
+        is_known = np.isfinite(found.bounds)
+        columns = (
+            found.got,
+            np.where(is_known, found.want, found.got),
+            np.where(is_known, found.bounds, np.inf),
+            found.wrong,
+        )
+        got, want, bounds, wrong = (
+            [c.reshape(self.got.shape if size <= WHOLE else -1)] for c in columns
+        )
+        comparison = Comparison(self.differences.cotangents, got, want, bounds, wrong, [], [])
+        causes = Evidence(comparison, 0, failure, self.largest).causes(
+            worst.terms, failure.tolerance or 0, [], [failure.name]
+        )
+        return replace(failure, cause=next(causes, None) if found.wrong.any() else None)
 
     def _order(self) -> np.ndarray:
         """Random, after the two ends, which lie on every border, and those nearest a pole at 0."""

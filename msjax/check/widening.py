@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -51,7 +50,13 @@ def widest(
                 break
     else:
         function, given = flat, arrays
-    forward = partial(run, function)
+
+    def forward(arrays: Arrays) -> Arrays:
+        try:
+            return run(function, arrays)
+        except Exception:  # it works at `given`, so a step has left its domain
+            return [np.full(output.shape, np.nan) for output in outputs]
+
     epsilon = max(float(jnp.finfo(array.dtype).eps) for array in (*given, *forward(given)))
     if epsilon < (single := float(np.finfo(np.float32).eps)):
         epsilon = min(_noise(forward, given, rng), single)

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -96,6 +97,7 @@ def train(
     callbacks: list[Any] = [Checkpoint(output), *([] if decay is None else [StepDecay(decay)])]
     callbacks += [Checkpoint(best, "val_loss")] if best else []
     callbacks += [EarlyStopping(patience=patience)] if patience else []
+    callbacks.append(start := _Start(is_trained=loaded.step > 0))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a scheduler stops a job
     try:
         history = loaded.fit(
@@ -112,15 +114,29 @@ def train(
     except KeyboardInterrupt:
         loaded.save(output)
         say(
-            f"interrupted; saved the training so far to {output}; to resume, give it as the model, "
-            "with the same options and --force"
+            f"interrupted; saved the training so far to {output}; to resume, train that file for "
+            "the remaining epochs, and leave out --learning-rate, since it holds its rate"
         )
         raise typer.Exit(130) from None
     stopped = len(history["loss"]) < epochs
     say(f"saved {output}{', with the best weights, as patience ran out' * stopped}")
-    losses = history.get("val_loss", [])
+    losses = start.losses + history.get("val_loss", [])
     if not (stopped or best) and losses and min(losses) < 0.95 * losses[-1]:
         say(f"an earlier epoch had a val_loss of {min(losses):.4f}; --best FILE would keep it")
+
+
+class _Start:
+    """A callback that notes the validation loss which a training resumes from."""
+
+    def __init__(self, is_trained: bool) -> None:
+        self._is_trained, self.losses = is_trained, list[float]()
+
+    def start(self, model: Model, validate: Callable[[], dict[str, float]]) -> None:
+        if self._is_trained and "val_loss" in (scores := validate()):
+            self.losses.append(scores["val_loss"])
+
+    def __call__(self, model: Model, logs: Any) -> None:
+        pass
 
 
 def _share(validation: list[Path]) -> float | None:

@@ -92,8 +92,6 @@ class Imported(nnx.Module):
     As in Flax's layers, `deterministic` is dropout's mode and `use_running_average` batch norm's.
     """
 
-    deterministic = use_running_average = True
-
     def __init__(self, program: _Loaded, batch_axis: int | None, rngs: nnx.Rngs) -> None:
         graph, initial = program.graph, program.graph.initial_variables()
         weights, statistics = network_variables(graph, program.roles)
@@ -107,6 +105,7 @@ class Imported(nnx.Module):
         is_random = any(step.kind == "Dropout" or step.op.kwargs.get("dropout") for step in steps)
         self.rngs = nnx.data(rngs["dropout"].fork() if is_random else None)
         self.program = program
+        self.deterministic = self.use_running_average = True
         self.learns_statistics = any(step.op.kwargs.get("batch_statistics") for step in steps)
         specs = self.inputs
         with jax.core.eval_context():  # it needs real numbers, also under `nnx.eval_shape`

@@ -1,3 +1,4 @@
+import math
 from functools import partial
 
 import jax.numpy as jnp
@@ -112,7 +113,7 @@ def test_a_float32_forward_along_a_long_axis_shows_a_small_error_or_warns():
         return factor * dy * np.sinh(x)
 
     report = check_gradient(numpy_forward(forward), (x,), backward=partial(backward, 1.01))
-    assert "1.01 times the true value" in str(report)
+    assert "a constant factor of 1.01" in str(report)
     with pytest.warns(UserWarning, match="in x, errors below about"):
         assert_gradient(numpy_forward(forward), (x,), backward=partial(backward, 1))
 
@@ -434,3 +435,29 @@ def test_ties_behind_a_convolution_of_a_black_background_raise_no_alarm(torch, s
 
     report = check_gradient(torch_forward(loss), (x,), backward=torch_backward(loss))
     assert report.ok or "add a little noise" in str(report)
+
+
+def test_a_step_past_a_domain_that_raises_is_shortened():
+    def forward(p):
+        return np.vectorize(math.log)(1 - p)
+
+    def backward(last, dy, p):
+        return dy / (p - 1) * [1, 1, last]
+
+    check = partial(check_gradient, numpy_forward(forward), (np.array([0.3, 0.5, 0.99999]),))
+    assert check(backward=partial(backward, 1)).ok
+    assert check(backward=partial(backward, 1.5)).findings[0].index == (2,)
+
+
+@pytest.mark.parametrize(
+    ("shape", "spoilt", "count", "cause"),
+    [((30, 20), np.s_[:, 16:], 120, "a loop's remainder"), ((200, 50), np.s_[-1, -1], 1, "")],
+)
+def test_a_failure_has_its_count_and_its_pattern(rng, shape, spoilt, count, cause):
+    def backward(dy, x):
+        dx = dy * np.cos(x)
+        dx[spoilt] = 0
+        return dx
+
+    report = check_gradient(numpy_forward(np.sin), (rng.random(shape),), backward=backward)
+    assert (report.findings[0].count, cause in str(report)) == (count, True)

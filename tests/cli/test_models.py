@@ -245,6 +245,13 @@ def test_the_best_epoch_is_kept_and_patience_ends_training(folder):
     assert best["progress"]["epoch"] == np.argmin(losses) + 1 == last["progress"]["epoch"] - 2
 
 
+def test_a_resumed_training_says_if_it_began_with_better_weights(folder):
+    np.savez("wrong.npz", x=IMAGES, y=(LABELS + 1) % 10)
+    command("train", LENET, ".", *PREPARE, "--epochs", "30", "-o", "good.ms")
+    options = "--validation", ".", "--lr", "0.1", "-o", "bad.ms"
+    assert "an earlier epoch" in command("train", "good.ms", "wrong.npz", *PREPARE, *options).stdout
+
+
 def test_validating_on_the_training_arrays_is_pointed_out(folder):
     options = "--pad", "2", "--validation", "scaled.npz", "-o", "out.ms"
     assert "training arrays" in command("train", LENET, "scaled.npz", *options).stderr

@@ -478,3 +478,9 @@ def test_an_imported_module_takes_its_modes_for_one_call(name, rng):
     assert_close(trained, always(x))
     assert_close(once(x), always(x, deterministic=True, use_running_average=True))
     assert not np.allclose(trained, once(x))
+
+
+def test_eval_leaves_a_freshly_loaded_module_as_it_is():
+    first, second = (layers.load(model_path("mlp_bn1d")) for _ in range(2))
+    first.eval()
+    assert jax.tree.structure(first) == jax.tree.structure(second)
