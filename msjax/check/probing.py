@@ -13,6 +13,7 @@ import numpy as np
 from msjax.check.compare import Comparison
 from msjax.check.diagnosis import UNSHARED, Evidence
 from msjax.check.differences import Differences, Slope
+from msjax.check.problem import Arrays
 from msjax.check.report import Caveat, Finding, Verdict
 from msjax.check.tolerance import Precision, magnitude, typical
 
@@ -52,6 +53,18 @@ class _Comparison:
         self.errors = distances / np.where(scales, scales, 1)
         self.sure = doubts + noises <= max(0.01, 2 * precision.of_terms) * self.large
         self.wrong = self.excess > np.where(self.sure, 1, 4)  # a large doubt is itself uncertain
+
+    def shaped(self, shape: tuple[int, ...], cotangents: Arrays) -> Comparison:
+        """As against autodiff, with one argument. A slope that is not finite agrees."""
+        is_known = np.isfinite(self.bounds)
+        want, bounds = (
+            np.where(is_known, self.want, self.got),
+            np.where(is_known, self.bounds, np.inf),
+        )
+        got, wanted, allowed, wrong = (
+            [a.reshape(shape)] for a in (self.got, want, bounds, self.wrong)
+        )
+        return Comparison(cotangents, got, wanted, allowed, wrong, [], [])
 
 
 class Outcome(NamedTuple):
@@ -142,17 +155,9 @@ class Gradient(NamedTuple):
         failure = replace(failure, count=count)
         if not found.want.any():
             return replace(failure, cause=_UNUSED.format("this argument"))
-        is_known = np.isfinite(found.bounds)
-        columns = (
-            found.got,
-            np.where(is_known, found.want, found.got),
-            np.where(is_known, found.bounds, np.inf),
-            found.wrong,
+        comparison = found.shaped(
+            self.got.shape if size <= WHOLE else (-1,), self.differences.cotangents
         )
-        got, want, bounds, wrong = (
-            [c.reshape(self.got.shape if size <= WHOLE else -1)] for c in columns
-        )
-        comparison = Comparison(self.differences.cotangents, got, want, bounds, wrong, [], [])
         causes = Evidence(comparison, 0, failure, self.largest).causes(
             worst.terms, failure.tolerance or 0, [], [failure.name]
         )

@@ -80,9 +80,8 @@ class Subject(NamedTuple):
             report = self._as_autograd_may_call(self.backward, report, problem, oracle)
         if oracle is None or "custom_vjp" not in oracle.rules:
             return report
-        return report.with_note(
-            "a custom_vjp in the reference was taken as true; to check that, give no other gradient"
-        )
+        note = "a custom_vjp in the reference was taken as true"
+        return report.with_note(Caveat(f"{note}; to check that, give no other gradient"))
 
     def _as_autograd_may_call(
         self, torch: TorchBackward, passed: Report, problem: Problem, oracle: Oracle | None

@@ -26,7 +26,7 @@ ModelPath = Annotated[Path, typer.Argument(help="A .ms file.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
 
-_STARTS_OVER = " and lose its training, or to resume it, also give it as the model to train"
+_STARTS_OVER = " and start over; to resume, give it as the model, with a new output"
 
 
 def train(
@@ -115,7 +115,7 @@ def train(
         loaded.save(output)
         say(
             f"interrupted; saved the training so far to {output}; to resume, train that file for "
-            "the remaining epochs, and leave out --learning-rate, since it holds its rate"
+            "the remaining epochs, with every option but --learning-rate, since it holds its rate"
         )
         raise typer.Exit(130) from None
     stopped = len(history["loss"]) < epochs

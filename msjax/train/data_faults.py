@@ -62,14 +62,16 @@ def cause_of_divergence(batcher: Batcher, data: Any) -> str:
 
 def guessing(batcher: Batcher, data: Any, seen: int, accuracy: float) -> str | None:
     """Advice for a training of `seen` samples that does no better than its commonest class."""
-    position, target = max(enumerate(batcher.inputs), key=lambda pair: pair[1].classes or 0)
-    if not target.classes or seen < _SAMPLES_PER_CLASS * target.classes:
+    position = next((i for i, each in enumerate(batcher.inputs) if each.is_target), -1)
+    target = batcher.inputs[position]
+    classes = target.classes or (target.shape[-1] if target.spec.dtype.kind == "f" else 0)
+    if classes < 2 or seen < _SAMPLES_PER_CLASS * classes:
         return None
     if batcher.is_stream(data):
-        share, cures = 1 / target.classes, "shuffle the batches, standardise the inputs"
+        share, cures = 1 / classes, "shuffle the batches, standardise the inputs"
     else:
         labels = batcher.samples(data)[position]
-        share = _commonest(labels[:: 1 + len(labels) // _SAMPLED_LABELS], target.classes)
+        share = _commonest(labels[:: 1 + len(labels) // _SAMPLED_LABELS], classes)
         cures = "standardise the inputs"
     if accuracy >= share + min(0.02, share / 5, (1 - share) / 5):
         return None
@@ -81,10 +83,10 @@ def guessing(batcher: Batcher, data: Any, seen: int, accuracy: float) -> str | N
 
 def _commonest(labels: np.ndarray, classes: int) -> float:
     """The share of the commonest class, or 0 for rows that are not of one class each."""
-    if labels.shape[-1] == classes and labels.ndim > 2 and np.allclose(labels.sum(-1), 1):
+    if labels.shape[-1] == classes and labels.ndim > 2:
+        if not np.allclose(labels.sum(-1), 1):
+            return 0
         labels = labels.argmax(-1)
-    elif labels.shape[-1] == classes and labels.ndim > 2:
-        return 0
     return float(np.unique_counts(labels).counts.max() / labels.size)
 
 

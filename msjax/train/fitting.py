@@ -23,6 +23,7 @@ lazy from msjax.train.model import Model
 type History = dict[str, list[float]]
 
 _EXPLOSION = 1e6
+_UNBOUNDED = "it has no lower bound; check its sign, and that it is loss(predictions, targets)"
 _STALLED = "the rate was 0 for a whole epoch: a schedule counts steps, and `StepDecay` epochs"
 
 
@@ -191,10 +192,11 @@ def _epoch(
         bar.update(task, completed=samples, description=f"loss {loss / steps:.4f}")
     if not steps:
         raise DataError("there are no samples to train on")
-    if loss / steps > _EXPLOSION * max(abs(first), 1):  # before a checkpoint keeps these weights
+    if abs(loss / steps) > _EXPLOSION * max(abs(first), 1):  # before a checkpoint keeps the weights
+        cause = _UNBOUNDED if loss < 0 else data_faults.cause_of_divergence(trainer.batcher, data)
         raise DivergenceError(
             f"the loss grew from {first:.3g} to a mean of {loss / steps:.3g} in epoch "
-            f"{model.epoch + 1}: {data_faults.cause_of_divergence(trainer.batcher, data)}"
+            f"{model.epoch + 1}: {cause}"
         )
     return {"loss": float(loss / steps)} | (
         {"accuracy": float(right / samples)} if trainer.classifies and not np.isnan(right) else {}

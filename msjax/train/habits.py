@@ -11,6 +11,7 @@ from msjax.errors import ArgumentError
 
 _ADVICE = {
     "batch_size": "the file has its batch size built in; virtual_batch= joins several batches",
+    "class_weight": "weight the classes in a loss of your own, for fine_tune",
     "learning_rate": "set model.learning_rate, or for fine_tune give it to the optimizer",
     "validation_data": "use validation=",
     "validation_split": "give the share as validation=",

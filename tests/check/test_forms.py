@@ -744,3 +744,10 @@ def test_arrays_in_an_object_that_is_no_pytree_never_pass_silently(slots):
         check(backward=lambda dy, each, x: (layer(dy), dy * each.w))
     with pytest.warns(UserWarning, match="layer counts as a constant"):
         check(backward=lambda dy, each, x: (None, dy * each.w))
+
+
+def test_a_rule_that_is_compared_with_itself_gets_a_warning():
+    wrong = jax.custom_vjp(jnp.sin)
+    wrong.defvjp(lambda x: (jnp.sin(x), x), lambda x, dy: (-dy * jnp.cos(x),))
+    with pytest.warns(UserWarning, match="taken as true"):
+        assert_gradient(wrong, (X,), backward=lambda dy, x: -dy * jnp.cos(x))

@@ -91,7 +91,7 @@ def test_a_terminated_training_is_saved(folder):
         (("inspect", "absent.ms"), "absent.ms: No such file"),
         (("export", LENET), "Missing option"),
         (("export", LENET, "-o", "t10k-labels.idx1-ubyte"), "pass --force"),
-        (("train", LENET, ".", "-o", "scaled.npz"), "to resume it, also give it as the model"),
+        (("train", LENET, ".", "-o", "scaled.npz"), "to resume, give it as the model"),
         (("train", LENET, ".", "-o", "e{epoch}.ms"), "give one file's name"),
         (
             ("train", LENET, ".", *PREPARE, "--validation", "scaled.npz", "-o", "o.ms"),

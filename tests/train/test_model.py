@@ -861,3 +861,10 @@ def test_grey_targets_under_a_binary_loss_have_no_accuracy(rng):
     x, grey = (rng.random((30, *spec.shape[1:])) for spec in model.inputs)
     assert list(model.evaluate(x, grey)) == list(model.fit((x, grey))) == ["loss"]
     assert "accuracy" in model.evaluate(x, grey.round() * 0.8 + 0.1)
+
+
+def test_a_loss_that_runs_off_below_zero_diverges_too():
+    x, labels = samples(400)
+    tune = partial(load().fine_tune, (x, np.eye(3)[labels]), optimizer=optax.adam(10))
+    with pytest.raises(DivergenceError, match=r"loss\(predictions, targets\)"):
+        tune(loss=lambda scores, labels: -jnp.square(scores))
