@@ -33,6 +33,10 @@ class Draft:
         value = value.astype("float32") if value.dtype.kind == "f" else value
         return self.add(self.tensors[like]._replace(name=name, node_type=0).with_array(value))
 
+    def add_literal(self, like: int, value: np.ndarray) -> int:
+        """With a name like the converter's own, it does not count as a weight."""
+        return self.add_constant(like, value, f"data-{len(self.tensors)}")
+
 
 def fold(draft: Draft) -> None:
     _drop_identities(draft)

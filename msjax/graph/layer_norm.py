@@ -35,8 +35,7 @@ def _parts(draft: Draft, node: Any) -> list[Any]:
     parts: list[Any] = []
 
     def literal(value: Any, dtype: str) -> int:
-        # With a name like the converter's own, it does not count as a weight.
-        return draft.add_constant(scale, np.array(value, dtype), f"data-{len(draft.tensors)}")
+        return draft.add_literal(scale, np.array(value, dtype))
 
     def add(primitive: Primitive | str, shape: tuple[int, ...], *inputs: int) -> int:
         primitive = Primitive(primitive) if isinstance(primitive, str) else primitive

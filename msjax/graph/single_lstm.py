@@ -49,9 +49,7 @@ def _parts(draft: Draft, node: Any, read: set[int]) -> list[Any]:
         outputs[position] = doubled(single)
         if single in read:
             first, axis = (
-                draft.add_constant(
-                    inputs[-1], np.array([value], "int32"), f"data-{len(draft.tensors)}"
-                )
+                draft.add_literal(inputs[-1], np.array([value], "int32"))
                 for value in (0, len(draft.tensors[single].shape) - 2)
             )
             after.append(part(Primitive("Gather"), (outputs[position], first, axis), single))
