@@ -1,6 +1,5 @@
 """Judges a backward by finite differences, where autodiff cannot follow the forward."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -8,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from msjax.check import widening
+from msjax.check import explain_differences, widening
 from msjax.check.diagnosis import IGNORED_COTANGENT, NO_GRADIENT
 from msjax.check.differences import Differences, scales
 from msjax.check.judge import (
@@ -19,7 +18,7 @@ from msjax.check.judge import (
     type_mismatches,
     varies,
 )
-from msjax.check.probing import SAMPLE, WHOLE, Gradient, Outcome
+from msjax.check.probing import Gradient, Outcome
 from msjax.check.problem import Arrays, MalformedGradients, Problem, copy_with_strides
 from msjax.check.report import Finding, Report, Verdict
 from msjax.check.tolerance import Precision, magnitude
@@ -71,20 +70,26 @@ def judge_by_differences(
         tries: list[Outcome] = []
         for stretch in 1, 16:  # a sum over many elements is large beside its slopes
             differences = Differences(function, arrays, cotangents, leaf, epsilon, stretch)
-            gradient = Gradient(
-                differences, gots[leaf], noises[leaf], floor, largest, precision, rng
-            )
+            gradient = Gradient(differences, gots[leaf], noises[leaf], floor, precision, rng)
             tries.append(gradient.judged(problem.names[leaf], problem.arrays[leaf].dtype))
             if not tries[-1].is_coarse(precision):
                 break
         best = min(tries, key=lambda outcome: (outcome.resolution, outcome.zero_within))
-        if best.finding.verdict is not Verdict.FAIL:
-            return best
-        cause = NO_GRADIENT if gradients[leaf] is None else best.finding.cause
+        if best.finding.verdict is Verdict.FAIL:
+            return Outcome(replace(best.finding, cause=cause_of(best, leaf)))
+        return best
+
+    def cause_of(outcome: Outcome, leaf: int) -> str | None:
+        if gradients[leaf] is None:
+            return NO_GRADIENT
         is_constant = all(np.array_equal(other[leaf], gots[leaf]) for other in scaled)
         if is_constant and gots[leaf].any() and not is_recorded:
-            cause = IGNORED_COTANGENT
-        return Outcome(replace(best.finding, cause=cause))
+            return IGNORED_COTANGENT
+        if outcome.failure is None:
+            return outcome.finding.cause
+        named = dict(zip(problem.names, gots, strict=True))
+        causes = explain_differences.causes(outcome.finding, outcome.failure, named, cotangents)
+        return next(causes, None)
 
     with np.errstate(all="ignore"):
         function, arrays, epsilon = widening.widest(flat, problem.arrays, outputs, rng)
@@ -106,7 +111,8 @@ def judge_by_differences(
                 noises = [np.maximum(noise, magnitude(other - got)) for noise, other, got in each]
         outcomes = [judged(leaf) for leaf, got in enumerate(gots) if got.size]
     is_narrow = any(array.dtype != "float64" for array in arrays)
-    return report(list(_with_zeros_passed(outcomes)), *_notes(outcomes, precision, is_narrow))
+    notes = explain_differences.notes(outcomes, precision, is_narrow)
+    return report(list(_with_zeros_passed(outcomes)), *notes)
 
 
 def _nudged(problem: Problem, rng: np.random.Generator) -> Iterator[Problem]:
@@ -123,22 +129,6 @@ def _nudged(problem: Problem, rng: np.random.Generator) -> Iterator[Problem]:
 
     for _ in range(_NUDGES):
         yield problem.with_arrays(list(map(near, problem.arrays)))
-
-
-def _notes(outcomes: list[Outcome], precision: Precision, is_narrow: bool) -> Iterator[str]:
-    yield "checked by finite differences, whose own noise the errors include"
-    limits = [*outcome.limits(precision) for outcome in outcomes]
-    yield from limits
-    if is_narrow and (limits or any(o.finding.verdict is Verdict.INCONCLUSIVE for o in outcomes)):
-        yield (
-            "the forward does not work in float64, which would sharpen the check; "
-            "for a PyTorch module, call .double() on it and on its inputs"
-        )
-    failures = [each.finding for each in outcomes if each.finding.verdict is Verdict.FAIL]
-    if any(math.prod(failure.shape) > WHOLE for failure in failures):
-        yield f"above {WHOLE:,} elements, a count is a rough estimate from {SAMPLE} of them"
-    if failures and all(failure.error < 0.02 and not failure.cause for failure in failures):
-        yield "errors this small come from a missing small term, or from a solver's tolerance"
 
 
 def _with_zeros_passed(outcomes: list[Outcome]) -> Iterator[Finding]:

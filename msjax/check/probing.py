@@ -4,67 +4,34 @@ A sample of elements is checked one by one. The others are moved in groups, and 
 disagrees is halved down to one element. Tied elements are judged by their sum.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from msjax.check.compare import Comparison
-from msjax.check.diagnosis import UNSHARED, Evidence
+from msjax.check.agreement import Agreement, Probe
+from msjax.check.diagnosis import UNSHARED
 from msjax.check.differences import Differences, Slope
-from msjax.check.problem import Arrays
-from msjax.check.report import Caveat, Finding, Verdict
-from msjax.check.tolerance import Precision, magnitude, typical
+from msjax.check.report import Finding, Verdict
+from msjax.check.tolerance import Precision
 
 SAMPLE, _GROUPS, _SUSPECTS, _SMALLEST = 400, 64, 3, 16
 WHOLE = 2000  # up to this size, a gradient that fails is measured in every element
 _FINE = 1e-3  # the relative error that a pass is expected to rule out
 _OTHER_STEPS = 1 / 8, 1 / 64, 8
 _ZERO = "the forward does not change with this argument beyond its rounding, so zeros would pass"
-_UNUSED = "the forward does not change with {}: it is flat here, or reads a copy of its own"
 _BLURRED = (
     "kinks or rounding hide the slope: add a little noise to break any ties, or try float64, "
     "a smaller shape, or the forward without its last sum"
 )
 
 
-class _Probe(NamedTuple):
-    """What the backward gave for one slope, that value's own rounding, and the estimate."""
+class Failure(NamedTuple):
+    """The elements at the flat `positions`, as `found`, and the terms of the worst one's slope."""
 
-    got: float
-    noise: float
-    slope: Slope
-
-
-class _Comparison:
-    def __init__(self, probes: list[_Probe], precision: Precision) -> None:
-        self.got, noises = np.array([probe[:2] for probe in probes]).T
-        self.want = np.array([probe.slope.terms.sum() for probe in probes])
-        sizes = np.array([np.linalg.norm(probe.slope.terms) for probe in probes])
-        doubts, scales = np.array([probe.slope.doubt for probe in probes]), sizes + typical(sizes)
-        # A saturated function has a few large slopes among many that vanish.
-        self.large = sizes + max(typical(sizes), np.quantile(magnitude(sizes), 0.9))
-        peak = max(np.quantile(magnitude(sizes), 0.99), typical(sizes))
-        rounding = precision.of_terms * scales + precision.of_inputs * peak + precision.tiny
-        self.bounds = doubts + 2 * noises + rounding
-        distances = np.nan_to_num(abs(self.got - self.want), nan=np.inf, posinf=np.inf)
-        self.excess = np.where(np.isfinite(self.bounds), distances / self.bounds, 0)
-        self.errors = distances / np.where(scales, scales, 1)
-        self.sure = doubts + noises <= max(0.01, 2 * precision.of_terms) * self.large
-        self.wrong = self.excess > np.where(self.sure, 1, 4)  # a large doubt is itself uncertain
-
-    def shaped(self, shape: tuple[int, ...], cotangents: Arrays) -> Comparison:
-        """As against autodiff, with one argument. A slope that is not finite agrees."""
-        is_known = np.isfinite(self.bounds)
-        want, bounds = (
-            np.where(is_known, self.want, self.got),
-            np.where(is_known, self.bounds, np.inf),
-        )
-        got, wanted, allowed, wrong = (
-            [a.reshape(shape)] for a in (self.got, want, bounds, self.wrong)
-        )
-        return Comparison(cotangents, got, wanted, allowed, wrong, [], [])
+    positions: list[int]
+    found: Agreement
+    terms: np.ndarray
 
 
 class Outcome(NamedTuple):
@@ -77,26 +44,10 @@ class Outcome(NamedTuple):
     unclear: float = 0  # the share of the sample that could not be judged
     is_unused: bool = False  # whether no output moved at all
     size: float = 0  # of a gradient that passed
+    failure: Failure | None = None  # of single elements
 
     def is_coarse(self, precision: Precision) -> bool:
         return self.resolution > max(_FINE, 2 * precision.of_terms)
-
-    def limits(self, precision: Precision) -> Iterator[str]:
-        name = self.finding.name
-        if self.finding.verdict.ok and self.is_coarse(precision):
-            share = f"{100 * self.resolution:.1f}%"
-            yield Caveat(
-                f"in {name}, errors below about {share} would pass: take fewer elements, "
-                "or keep the forward in float64 throughout"
-            )
-        if self.is_unused:
-            yield Caveat(f"{_UNUSED.format(name)}; its gradient was only compared with zero")
-        cause = "because of kinks, ties or the forward's rounding"
-        if self.finding.verdict.ok and self.unclear:
-            note = f"about {100 * self.unclear:.2g}% of {name} could not be judged, {cause}"
-            yield Caveat(note) if self.unclear > 0.05 else note
-        if self.finding.verdict.ok and not self.is_covered:
-            yield Caveat(f"only {SAMPLE} elements of {name} were checked, {cause}")
 
 
 class Gradient(NamedTuple):
@@ -105,8 +56,7 @@ class Gradient(NamedTuple):
     differences: Differences
     got: np.ndarray
     noise: np.ndarray
-    floor: float  # the most that rounding may leave of the next
-    largest: float  # of the gradients of all arguments
+    floor: float  # the most that rounding may leave of any argument's largest gradient
     precision: Precision
     rng: np.random.Generator
 
@@ -116,7 +66,7 @@ class Gradient(NamedTuple):
         suspects, is_covered = self._search(others) if others.size else ([], True)
         positions = [*sample, *suspects]
         probes = list(map(self._alone, positions))
-        found, identity = _Comparison(probes, self.precision), (name, shape, str(dtype))
+        found, identity = Agreement(probes, self.precision), (name, shape, str(dtype))
         for at in np.argsort(-found.errors):
             index = tuple(map(int, np.unravel_index(positions[at], shape)))
             if found.wrong[at] and self._is_confirmed(index, found.want[at]):
@@ -125,7 +75,7 @@ class Gradient(NamedTuple):
                     *identity, Verdict.FAIL, float(found.errors[at]), 0, index, *worst
                 )
                 known = dict(zip(positions, probes, strict=True))
-                return Outcome(self._explained(failure, known, probes[at].slope))
+                return self._failed(failure, known, probes[at].slope)
         if unshared := self._at_ties(*identity):
             return Outcome(unshared)
         clear = found.sure & ~found.wrong
@@ -140,28 +90,21 @@ class Gradient(NamedTuple):
         passed, unclear = Finding(*identity, Verdict.PASS, error), 1 - clear.mean()
         return Outcome(passed, resolution, is_covered, unclear=unclear, size=found.large.min())
 
-    def _alone(self, position: int) -> _Probe:
+    def _alone(self, position: int) -> Probe:
         index = np.unravel_index(position, self.got.shape)
-        return _Probe(self.got[index], self.noise[index], self.differences.at(index))
+        return Probe(self.got[index], self.noise[index], self.differences.at(index))
 
-    def _explained(self, failure: Finding, known: dict[int, _Probe], worst: Slope) -> Finding:
-        """With a count and a likely cause. `known` is in the order of the sample."""
+    def _failed(self, finding: Finding, known: dict[int, Probe], worst: Slope) -> Outcome:
+        """With a count of the wrong elements. `known` is in the order of the sample."""
         size = self.got.size
-        positions = range(size) if size <= WHOLE else known
-        found = _Comparison([known.get(p) or self._alone(p) for p in positions], self.precision)
+        positions = list(range(size) if size <= WHOLE else known)
+        found = Agreement([known.get(p) or self._alone(p) for p in positions], self.precision)
         count = max(int(found.wrong.sum()), 1)
         if size > WHOLE:  # only those drawn at random stand for the rest
             count += round(found.wrong[_SMALLEST + 2 : SAMPLE].mean() * (size - len(positions)))
-        failure = replace(failure, count=count)
-        if not found.want.any():
-            return replace(failure, cause=_UNUSED.format("this argument"))
-        comparison = found.shaped(
-            self.got.shape if size <= WHOLE else (-1,), self.differences.cotangents
+        return Outcome(
+            replace(finding, count=count), failure=Failure(positions, found, worst.terms)
         )
-        causes = Evidence(comparison, 0, failure, self.largest).causes(
-            worst.terms, failure.tolerance or 0, [], [failure.name]
-        )
-        return replace(failure, cause=next(causes, None) if found.wrong.any() else None)
 
     def _order(self) -> np.ndarray:
         """Random, after the two ends, which lie on every border, and those nearest a pole at 0."""
@@ -216,12 +159,12 @@ class Gradient(NamedTuple):
             group = halves[np.argmax(self._compared(halves).excess)]
         return int(group[0])
 
-    def _compared(self, groups: list[np.ndarray]) -> _Comparison:
-        return _Comparison(list(map(self._together, groups)), self.precision)
+    def _compared(self, groups: list[np.ndarray]) -> Agreement:
+        return Agreement(list(map(self._together, groups)), self.precision)
 
-    def _together(self, group: np.ndarray) -> _Probe:
+    def _together(self, group: np.ndarray) -> Probe:
         """Random signs keep a group's errors from cancelling."""
         index = np.unravel_index(group, self.got.shape)
         direction = self.differences.steps[index] * self.rng.choice([-1, 1], len(group))
         noise = float(np.linalg.norm(self.noise[index] * direction))
-        return _Probe(self.got[index] @ direction, noise, self.differences.along(index, direction))
+        return Probe(self.got[index] @ direction, noise, self.differences.along(index, direction))

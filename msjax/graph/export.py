@@ -53,8 +53,8 @@ def inference_file(program: Program, variables: Mapping[str, Any]) -> MetaGraph:
     nodes = [(graph.file.nodes or ())[step.node]._replace(inputs=step.inputs) for step in steps]
     draft = Draft(nodes, tensors, list(program.roles.predictions))
     fold(draft)
-    layer_norm.spell_out(draft)
-    single_lstm.pair_up(draft)
+    draft.expand("LayerNormFusion", layer_norm.spelt_out)
+    draft.expand("LSTM", single_lstm.paired_up)
     return assemble(graph.file, draft.nodes, draft.tensors, data, draft.outputs)
 
 

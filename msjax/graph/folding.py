@@ -1,6 +1,7 @@
 """Simplifies an inference graph: drops what does nothing, and folds biases and batch norm."""
 
 import collections
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,14 @@ class Draft:
     def add_literal(self, like: int, value: np.ndarray) -> int:
         """With a name like the converter's own, it does not count as a weight."""
         return self.add_constant(like, value, f"data-{len(self.tensors)}")
+
+    def expand(self, kind: str, parts: Callable[[Draft, Any, set[int]], list[Any]]) -> None:
+        """Replace each node of a kind by `parts(draft, node, the tensors that are read)`."""
+        read = {*self.outputs, *(*node.inputs for node in self.nodes)}
+        self.nodes = [
+            *(parts(self, node, read) if node.primitive.name == kind else [node])
+            for node in self.nodes
+        ]
 
 
 def fold(draft: Draft) -> None:

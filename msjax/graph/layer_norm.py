@@ -13,23 +13,11 @@ from msjax.schema import Primitive
 _MEAN = Primitive("ReduceFusion", mode="ReduceMean", keep_dims=True)
 
 
-def spell_out(draft: Draft) -> None:
-    read = {*draft.outputs, *(*node.inputs for node in draft.nodes)}
-    nodes: list[Any] = []
-    for node in draft.nodes:
-        is_plain = node.primitive.name == "LayerNormFusion" and read.isdisjoint(node.outputs[1:])
-        nodes += _parts(draft, node) if is_plain and _has_rank(draft, node) else [node]
-    draft.nodes = nodes
-
-
-def _has_rank(draft: Draft, node: Any) -> bool:
-    shape = draft.tensors[node.inputs[0]].shape
-    return bool(shape) and -2 not in shape
-
-
-def _parts(draft: Draft, node: Any) -> list[Any]:
+def spelt_out(draft: Draft, node: Any, read: set[int]) -> list[Any]:
+    full = draft.tensors[node.inputs[0]].shape
+    if not full or -2 in full or not read.isdisjoint(node.outputs[1:]):
+        return [node]  # its rank is unknown, or its statistics are needed
     (x, scale, offset), attributes = node.inputs, node.primitive
-    full = draft.tensors[x].shape
     first = attributes["begin_norm_axis"] % len(full)
     reduced = full[:first] + (1,) * (len(full) - first)
     parts: list[Any] = []

@@ -12,18 +12,10 @@ from msjax.populate.lstm_layout import STATE_POSITIONS
 from msjax.schema import Primitive
 
 
-def pair_up(draft: Draft) -> None:
-    read = {*draft.outputs, *(*node.inputs for node in draft.nodes)}
-    nodes: list[Any] = []
-    for node in draft.nodes:
-        is_lstm = node.primitive.name == "LSTM"
-        is_single = is_lstm and draft.tensors[node.inputs[0]].shape[1:2] == (1,)
-        nodes += _parts(draft, node, read) if is_single else [node]
-    draft.nodes = nodes
-
-
-def _parts(draft: Draft, node: Any, read: set[int]) -> list[Any]:
+def paired_up(draft: Draft, node: Any, read: set[int]) -> list[Any]:
     """In every sequence and state, the samples lie along the last axis but one."""
+    if draft.tensors[node.inputs[0]].shape[1:2] != (1,):
+        return [node]
     inputs, outputs = list(node.inputs), list(node.outputs)
     before: list[Any] = []
     after: list[Any] = []

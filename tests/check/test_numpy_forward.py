@@ -461,3 +461,13 @@ def test_a_failure_has_its_count_and_its_pattern(rng, shape, spoilt, count, caus
 
     report = check_gradient(numpy_forward(np.sin), (rng.random(shape),), backward=backward)
     assert (report.findings[0].count, cause in str(report)) == (count, True)
+
+
+@pytest.mark.parametrize("size", [6, 2100])
+def test_swapped_results_are_named(rng, size):
+    args = tuple(rng.standard_normal((2, size)))
+    product = numpy_forward(lambda a, b: a * b)
+    report = check_gradient(product, args, backward=lambda dy, a, b: (dy * a, dy * b))
+    assert [finding.cause for finding in report.findings] == [
+        f"its gradient was returned for {name}: the results are swapped" for name in "ba"
+    ]

@@ -1,0 +1,65 @@
+"""Says why a gradient failed against finite differences, and what a pass leaves open."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from msjax.check.diagnosis import Evidence
+from msjax.check.probing import SAMPLE, WHOLE, Failure, Outcome
+from msjax.check.problem import Arrays
+from msjax.check.report import Caveat, Finding, Verdict
+from msjax.check.tolerance import Precision, magnitude
+
+_UNUSED = "the forward does not change with {}: it is flat here, or reads a copy of its own"
+_BLUR = "because of kinks, ties or the forward's rounding"
+
+
+def causes(
+    finding: Finding, failure: Failure, gots: Mapping[str, np.ndarray], cotangents: Arrays
+) -> Iterator[str]:
+    """The likeliest first. `gots` has the backward's result for each argument."""
+    positions, found, terms = failure
+    if not found.want.any():
+        yield _UNUSED.format("this argument")
+    if not found.wrong.any():
+        return
+    for name, other in gots.items():
+        if other.shape == finding.shape and found.fits(other.flat[positions]):
+            yield f"its gradient was returned for {name}: the results are swapped"
+    shape = finding.shape if math.prod(finding.shape) <= WHOLE else (-1,)
+    largest = max(magnitude(got).max(initial=0) for got in gots.values())
+    evidence = Evidence(found.shaped(shape, cotangents), 0, finding, largest)
+    yield from evidence.causes(terms, finding.tolerance or 0, [], [finding.name])
+
+
+def notes(outcomes: list[Outcome], precision: Precision, is_narrow: bool) -> Iterator[str]:
+    yield "checked by finite differences, whose own noise the errors include"
+    limits = [*_limits(outcome, precision) for outcome in outcomes]
+    yield from limits
+    if is_narrow and (limits or any(o.finding.verdict is Verdict.INCONCLUSIVE for o in outcomes)):
+        yield (
+            "the forward does not work in float64, which would sharpen the check; "
+            "for a PyTorch module, call .double() on it and on its inputs"
+        )
+    failures = [each.finding for each in outcomes if each.finding.verdict is Verdict.FAIL]
+    if any(math.prod(failure.shape) > WHOLE for failure in failures):
+        yield f"above {WHOLE:,} elements, a count is a rough estimate from {SAMPLE} of them"
+    if failures and all(failure.error < 0.02 and not failure.cause for failure in failures):
+        yield "errors this small come from a missing small term, or from a solver's tolerance"
+
+
+def _limits(outcome: Outcome, precision: Precision) -> Iterator[str]:
+    name, is_ok = outcome.finding.name, outcome.finding.verdict.ok
+    if is_ok and outcome.is_coarse(precision):
+        yield Caveat(
+            f"in {name}, errors below about {100 * outcome.resolution:.1f}% would pass: "
+            "take fewer elements, or keep the forward in float64 throughout"
+        )
+    if outcome.is_unused:
+        yield Caveat(f"{_UNUSED.format(name)}; its gradient was only compared with zero")
+    if is_ok and outcome.unclear:
+        note = f"about {100 * outcome.unclear:.2g}% of {name} could not be judged, {_BLUR}"
+        yield Caveat(note) if outcome.unclear > 0.05 else note
+    if is_ok and not outcome.is_covered:
+        yield Caveat(f"only {SAMPLE} elements of {name} were checked, {_BLUR}")
