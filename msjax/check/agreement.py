@@ -7,15 +7,19 @@ import numpy as np
 from msjax.check.compare import Comparison
 from msjax.check.differences import Slope
 from msjax.check.problem import Arrays
-from msjax.check.tolerance import Precision, magnitude, typical
+from msjax.check.tolerance import Precision, magnitude, neighbouring, typical
 
 
 class Probe(NamedTuple):
-    """What the backward gave for one slope, that value's own rounding, and the estimate."""
+    """What the backward gave for one slope, that value's own rounding, and the estimate.
+
+    `unit` is the size of the element that moved.
+    """
 
     got: float
     noise: float
     slope: Slope
+    unit: float = 1
 
 
 class Agreement:
@@ -23,11 +27,17 @@ class Agreement:
         self.got, noises = np.array([probe[:2] for probe in probes]).T
         self.want = np.array([probe.slope.terms.sum() for probe in probes])
         sizes = np.array([np.linalg.norm(probe.slope.terms) for probe in probes])
-        doubts, scales = np.array([probe.slope.doubt for probe in probes]), sizes + typical(sizes)
+        doubts, per = np.array([(probe.slope.doubt, probe.unit) for probe in probes]).T
+
+        def beside(share: float) -> np.ndarray:
+            return neighbouring(
+                sizes, per, lambda each: max(typical(each), np.quantile(magnitude(each), share))
+            )
+
+        scales = sizes + neighbouring(sizes, per)
         # A saturated function has a few large slopes among many that vanish.
-        self.large = sizes + max(typical(sizes), np.quantile(magnitude(sizes), 0.9))
-        peak = max(np.quantile(magnitude(sizes), 0.99), typical(sizes))
-        rounding = precision.of_terms * scales + precision.of_inputs * peak + precision.tiny
+        self.large = sizes + beside(0.9)
+        rounding = precision.of_terms * scales + precision.of_inputs * beside(0.99) + precision.tiny
         self.bounds = doubts + 2 * noises + rounding
         distances = np.nan_to_num(abs(self.got - self.want), nan=np.inf, posinf=np.inf)
         self.excess = np.where(np.isfinite(self.bounds), distances / self.bounds, 0)

@@ -12,7 +12,7 @@ from msjax.check.differences import Differences
 from msjax.check.oracle import Oracle
 from msjax.check.problem import Problem
 from msjax.check.report import Finding, Verdict
-from msjax.check.tolerance import magnitude, typical
+from msjax.check.tolerance import magnitude, neighbouring, typical, units
 
 _DIFFUSE = (
     "look for a missing term, as at a loop's end, an approximate formula or a lower precision"
@@ -50,10 +50,13 @@ def explain(
         )
         return dataclasses.replace(finding, verdict=Verdict.INCONCLUSIVE, cause=cause)
 
+    largest = neighbouring(magnitude(worst.want[leaf]), units(arrays[leaf]), np.max)
     causes = itertools.chain(
         [NO_GRADIENT] * (results[0] is None),
         [UNSHARED] * worst.overcounted,
-        Evidence(worst, leaf, finding).causes(terms, bound + doubt, results, problem.names),
+        Evidence(worst, leaf, finding, largest).causes(
+            terms, bound + doubt, results, problem.names
+        ),
     )
     return dataclasses.replace(finding, cause=next(causes, None))
 
@@ -61,11 +64,11 @@ def explain(
 class Evidence:
     """The comparison may hold a flat sample of the gradient, which shows no places.
 
-    `largest` is the size of another argument's gradient, whose rounding may reach this one.
+    `largest` has, for each element, the largest gradient whose rounding may reach it.
     """
 
     def __init__(
-        self, comparison: Comparison, leaf: int, finding: Finding, largest: float = 0
+        self, comparison: Comparison, leaf: int, finding: Finding, largest: np.ndarray
     ) -> None:
         self._comparison, self._finding, self._largest = comparison, finding, largest
         self._got, self._want = comparison.got[leaf], comparison.want[leaf]
@@ -92,7 +95,8 @@ class Evidence:
 
     def _is_within(self, share: float) -> bool:
         size = magnitude(self._want)
-        return bool((abs(self._got - self._want) <= share * (size + typical(size))).all())
+        scale = size + np.minimum(typical(size), self._largest)
+        return bool((abs(self._got - self._want) <= share * scale).all())
 
     def _of_values(self, results: list[Any], names: list[str]) -> Iterator[str]:
         got, want = self._got, self._want
@@ -147,7 +151,7 @@ class Evidence:
                 yield f"it is shifted by one along axis {axis}"
 
     def _of_size(self, dtype: str) -> Iterator[str]:
-        share = abs(self._got - self._want).max() / magnitude(self._want).max(initial=self._largest)
+        share = (abs(self._got - self._want) / self._largest).max()
         if dtype == "float32" and share < 16 * np.finfo(dtype).eps:
             yield (
                 f"probably lost digits, as in a total minus a prefix: no error exceeds {share:.0e} "
@@ -208,6 +212,7 @@ class Evidence:
         if (
             magnitude(got - want).max() < 0.02 * np.sqrt(np.mean(magnitude(self._want) ** 2))
             and wrong.mean() > 0.3
+            and got.any()
         ):
             yield f"small errors everywhere: {_DIFFUSE}"
         if how and wrong.mean() > 0.9:

@@ -9,16 +9,22 @@ from msjax.check.diagnosis import Evidence
 from msjax.check.probing import SAMPLE, WHOLE, Failure, Outcome
 from msjax.check.problem import Arrays
 from msjax.check.report import Caveat, Finding, Verdict
-from msjax.check.tolerance import Precision, magnitude
+from msjax.check.tolerance import Precision
 
 _UNUSED = "the forward does not change with {}: it is flat here, or reads a copy of its own"
 _BLUR = "because of kinks, ties or the forward's rounding"
 
 
 def causes(
-    finding: Finding, failure: Failure, gots: Mapping[str, np.ndarray], cotangents: Arrays
+    finding: Finding,
+    failure: Failure,
+    gots: Mapping[str, np.ndarray],
+    cotangents: Arrays,
+    largest: np.ndarray,
 ) -> Iterator[str]:
-    """The likeliest first. `gots` has the backward's result for each argument."""
+    """The likeliest first. `gots` has the backward's result for each argument, and
+    `largest` is as for `Evidence`.
+    """
     positions, found, terms = failure
     if not found.want.any():
         yield _UNUSED.format("this argument")
@@ -28,7 +34,7 @@ def causes(
         if other.shape == finding.shape and found.fits(other.flat[positions]):
             yield f"its gradient was returned for {name}: the results are swapped"
     shape = finding.shape if math.prod(finding.shape) <= WHOLE else (-1,)
-    largest = max(magnitude(got).max(initial=0) for got in gots.values())
+    largest = largest.flat[positions].reshape(shape)
     evidence = Evidence(found.shaped(shape, cotangents), 0, finding, largest)
     yield from evidence.causes(terms, finding.tolerance or 0, [], [finding.name])
 

@@ -11,11 +11,10 @@ from msjax.check.diagnosis import explain
 from msjax.check.oracle import Oracle
 from msjax.check.problem import Arrays, MalformedGradients, Problem, is_float
 from msjax.check.report import Caveat, Finding, Report, Verdict
-from msjax.check.tolerance import Precision, magnitude, typical
+from msjax.check.tolerance import Precision, magnitude, neighbouring, typical, units
 
 type Backward = Callable[[Arrays], Sequence[np.ndarray | None]]
 
-NOTHING_TO_CHECK = "nothing to check: the arguments or the outputs hold no floating-point values"
 UNREPEATABLE = "the same call gives other results: a buffer is not zeroed, or it is random"
 _LONG_AXIS = 1024
 _ENOUGH_WRONG = 1000  # to show a failure's pattern without another cotangent
@@ -35,8 +34,8 @@ def judge(
     def report(verdict: Verdict, findings: Sequence[Finding] = (), *notes: str) -> Report:
         return Report(name, verdict, tuple(findings), seed, len(cotangents), notes)
 
-    if not any(a.size for a in problem.arrays) or not any(o.size for o in oracle.outputs):
-        return report(Verdict.INCONCLUSIVE, (), NOTHING_TO_CHECK)
+    if emptiness := nothing_to_check(problem.arrays, oracle.outputs):
+        return report(Verdict.INCONCLUSIVE, (), emptiness)
     try:
         results = [backward(cotangent) for cotangent in cotangents]
     except MalformedGradients as error:
@@ -88,6 +87,14 @@ def judge(
     ):
         notes.append("a large error passes where the gradient cancels, or amplifies rounding")
     return report(verdict, findings, *notes)
+
+
+def nothing_to_check(arguments: Arrays, outputs: Sequence[Any]) -> str | None:
+    if not any(array.size for array in arguments):
+        return "nothing to check: the arguments hold no floating-point values"
+    if not any(array.size for array in outputs):
+        return "nothing to check: the reference returns None, or no floating-point values"
+    return None
 
 
 def _may_hide_a_term(findings: Sequence[Finding], precision: Precision) -> bool:
@@ -155,7 +162,7 @@ def type_mismatches(problem: Problem, gradients: Sequence[np.ndarray | None]) ->
 def _finding(problem: Problem, leaf: int, comparisons: list[Comparison]) -> Finding:
     array = problem.arrays[leaf]
     identity = problem.names[leaf], array.shape, str(array.dtype)
-    error = max(_relative_error(comparison, leaf) for comparison in comparisons)
+    error = max(_relative_error(comparison, leaf, units(array)) for comparison in comparisons)
     for verdict, field in (
         (Verdict.FAIL, "wrong"),
         (Verdict.NOT_FINITE, "undefined"),
@@ -181,9 +188,10 @@ def _finding(problem: Problem, leaf: int, comparisons: list[Comparison]) -> Find
     return Finding(*identity, Verdict.PASS, error)
 
 
-def _relative_error(comparison: Comparison, leaf: int) -> float:
+def _relative_error(comparison: Comparison, leaf: int, per: np.ndarray) -> float:
     got, want = comparison.got[leaf], comparison.want[leaf]
     size = magnitude(want)
-    errors = abs(got - want) / np.maximum(size + (typical(size) or 1), comparison.bounds[leaf])
+    scale = size + (neighbouring(size, per) if size.any() else 1)
+    errors = abs(got - want) / np.maximum(scale, comparison.bounds[leaf])
     counted = ~(comparison.alternative[leaf] | comparison.undefined[leaf])
     return float(np.max(np.nan_to_num(errors, nan=np.inf, posinf=np.inf), initial=0, where=counted))

@@ -11,17 +11,17 @@ from msjax.check import explain_differences, widening
 from msjax.check.diagnosis import IGNORED_COTANGENT, NO_GRADIENT
 from msjax.check.differences import Differences, scales
 from msjax.check.judge import (
-    NOTHING_TO_CHECK,
     UNREPEATABLE,
     dense,
     is_unrepeatable,
+    nothing_to_check,
     type_mismatches,
     varies,
 )
 from msjax.check.probing import Gradient, Outcome
 from msjax.check.problem import Arrays, MalformedGradients, Problem, copy_with_strides
 from msjax.check.report import Finding, Report, Verdict
-from msjax.check.tolerance import Precision, magnitude
+from msjax.check.tolerance import Precision, magnitude, neighbouring, units
 
 _FACTORS = 0.57, 0.63, 0.71, 0.77, 0.83, 0.91
 _NUDGES, _ZERO_RISE = 6, 16
@@ -49,8 +49,8 @@ def judge_by_differences(
 
     flat, rng = widening.reference_of(problem), np.random.default_rng(seed)
     outputs = widening.run(flat, problem.arrays)
-    if not all(any(array.size for array in arrays) for arrays in (problem.arrays, outputs)):
-        return report([], NOTHING_TO_CHECK)
+    if emptiness := nothing_to_check(problem.arrays, outputs):
+        return report([], emptiness)
     if not all(np.isfinite(output).all() for output in outputs):
         return report([], _NOT_FINITE, verdict=Verdict.NOT_FINITE)
     if varies(outputs, widening.run(flat, problem.arrays)):
@@ -70,7 +70,9 @@ def judge_by_differences(
         tries: list[Outcome] = []
         for stretch in 1, 16:  # a sum over many elements is large beside its slopes
             differences = Differences(function, arrays, cotangents, leaf, epsilon, stretch)
-            gradient = Gradient(differences, gots[leaf], noises[leaf], floor, precision, rng)
+            gradient = Gradient(
+                differences, gots[leaf], noises[leaf], per[leaf], floor, precision, rng
+            )
             tries.append(gradient.judged(problem.names[leaf], problem.arrays[leaf].dtype))
             if not tries[-1].is_coarse(precision):
                 break
@@ -88,7 +90,9 @@ def judge_by_differences(
         if outcome.failure is None:
             return outcome.finding.cause
         named = dict(zip(problem.names, gots, strict=True))
-        causes = explain_differences.causes(outcome.finding, outcome.failure, named, cotangents)
+        causes = explain_differences.causes(
+            outcome.finding, outcome.failure, named, cotangents, beside[leaf]
+        )
         return next(causes, None)
 
     with np.errstate(all="ignore"):
@@ -103,16 +107,27 @@ def judge_by_differences(
         largest = max(magnitude(got).max(initial=0) for got in gots)
         floor = Precision.of(dtypes, least=_SINGLE).of_terms * largest
         noises = _rounding(gots, scaled, precision, floor)
+        per = list(map(units, problem.arrays))
+        beside = _largest_beside(gots, per)
         if is_recorded:  # its rounding cannot be measured
-            noises = [np.minimum(noise, precision.of_inputs * largest) for noise in noises]
+            each = zip(noises, beside, strict=True)
+            noises = [np.minimum(noise, precision.of_inputs * size) for noise, size in each]
         for near in _nudged(problem, rng):
             with suppress(Exception):  # a nudge may leave the domain
-                each = zip(noises, dense(gots, backward(near, cotangents)), gots, strict=True)
-                noises = [np.maximum(noise, magnitude(other - got)) for noise, other, got in each]
+                moved = zip(noises, dense(gots, backward(near, cotangents)), gots, strict=True)
+                noises = [np.maximum(noise, magnitude(other - got)) for noise, other, got in moved]
         outcomes = [judged(leaf) for leaf, got in enumerate(gots) if got.size]
     is_narrow = any(array.dtype != "float64" for array in arrays)
     notes = explain_differences.notes(outcomes, precision, is_narrow)
     return report(list(_with_zeros_passed(outcomes)), *notes)
+
+
+def _largest_beside(gradients: Arrays, per: Arrays) -> Arrays:
+    """For each element, the largest gradient of any argument whose rounding may reach it."""
+    sizes, flat = (np.concatenate(each, axis=None) for each in (gradients, per))
+    largest = neighbouring(magnitude(sizes), flat, np.max)
+    parts = np.split(largest, np.cumsum([gradient.size for gradient in gradients[:-1]], dtype=int))
+    return [part.reshape(g.shape) for part, g in zip(parts, gradients, strict=True)]
 
 
 def _nudged(problem: Problem, rng: np.random.Generator) -> Iterator[Problem]:

@@ -56,6 +56,7 @@ class Gradient(NamedTuple):
     differences: Differences
     got: np.ndarray
     noise: np.ndarray
+    units: np.ndarray
     floor: float  # the most that rounding may leave of any argument's largest gradient
     precision: Precision
     rng: np.random.Generator
@@ -92,7 +93,9 @@ class Gradient(NamedTuple):
 
     def _alone(self, position: int) -> Probe:
         index = np.unravel_index(position, self.got.shape)
-        return Probe(self.got[index], self.noise[index], self.differences.at(index))
+        return Probe(
+            self.got[index], self.noise[index], self.differences.at(index), self.units[index]
+        )
 
     def _failed(self, finding: Finding, known: dict[int, Probe], worst: Slope) -> Outcome:
         """With a count of the wrong elements. `known` is in the order of the sample."""

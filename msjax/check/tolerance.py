@@ -15,6 +15,7 @@ from msjax.check.problem import Arrays
 
 NUDGE = 2.0**-32  # far below float32's resolution, and far above float64's
 _SAMPLES = 4
+_LIKE_UNITS = 64  # arguments this far apart in size may still be of one kind
 _ORACLE_NOISE = 2.0**-40  # against a float64 kernel, the oracle is no better than the kernel
 
 
@@ -55,6 +56,22 @@ def typical(sizes: np.ndarray) -> float:
     return float(np.median(sample)) if sample.size else 0.0
 
 
+def units(array: np.ndarray) -> np.ndarray:
+    """The size of each element. A zero counts as a typical one."""
+    sizes = magnitude(np.asarray(array, np.float64))
+    return np.where(sizes, sizes, typical(sizes) or 1)
+
+
+def neighbouring(
+    sizes: np.ndarray, per: np.ndarray, statistic: Callable[[np.ndarray], float] = typical
+) -> np.ndarray:
+    """A statistic of slopes, as each element may feel it. They are `per` those `units`.
+
+    Among unlike parameters, a tiny one's huge slope says nothing of a large one's rounding.
+    """
+    return np.minimum(statistic(sizes), _LIKE_UNITS * statistic(sizes * per) / per)
+
+
 def tolerances(
     oracle: Oracle,
     arrays: Arrays,
@@ -68,13 +85,13 @@ def tolerances(
     With each comes its smooth part. The reference's own rounding may hold part of a kink's jump.
     """
 
-    def bound(size: np.ndarray) -> np.ndarray:
+    def bound(size: np.ndarray, unit: np.ndarray) -> np.ndarray:
         return precision.of_terms * size + (
-            precision.of_neighbours * typical(size) + precision.tiny
+            precision.of_neighbours * neighbouring(size, unit) + precision.tiny
         )
 
-    sizes = [magnitude(gradient) for gradient in want]
-    bounds = [bound(size) for size in sizes]
+    sizes, per = list(map(magnitude, want)), list(map(units, arrays))
+    bounds = list(map(bound, sizes, per, strict=True))
     yield bounds, bounds
 
     # Terms that cancel under this cotangent add up under others with the same magnitudes.
@@ -84,8 +101,8 @@ def tolerances(
         [_sensitivity(oracle, arrays, cotangents, rng) for _ in range(_SAMPLES)]
     )
     bounds = [
-        bound(size) + precision.of_inputs * np.maximum(slope, typical(slope))
-        for size, slope in zip(sizes, slopes, strict=True)
+        bound(size, unit) + precision.of_inputs * np.maximum(slope, neighbouring(slope, unit))
+        for size, slope, unit in zip(sizes, slopes, per, strict=True)
     ]
     yield bounds, bounds
 
@@ -100,7 +117,7 @@ def tolerances(
         nearer = [s[index] for s in shrunk] + [_alone_shrunk(oracle, arrays, cotangents, index)]
         unsaturated = precision.of_inputs * np.max(list(map(magnitude, nearer)), axis=0)
         ceiling = max(precision.of_inputs * sizes[index].max(initial=0), noise.max(initial=0))
-        noise = np.maximum(_below_jumps(noise, sizes[index]), typical(noise))
+        noise = np.maximum(_below_jumps(noise, sizes[index]), neighbouring(noise, per[index]))
         widest.append(bounds[index] + noise + np.minimum(unsaturated, ceiling))
     yield widest, bounds
 

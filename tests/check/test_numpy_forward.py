@@ -471,3 +471,27 @@ def test_swapped_results_are_named(rng, size):
     assert [finding.cause for finding in report.findings] == [
         f"its gradient was returned for {name}: the results are swapped" for name in "ba"
     ]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("form", ["autodiff", "differences", "scalars"])
+def test_the_huge_slopes_of_tiny_parameters_hide_nothing(form, dtype):
+    times, start = np.linspace(0, 1e5, 20), np.array([9e3, 3e-5, 1e-5], dtype)
+
+    def curve(p, xp=np):
+        return (p[0] * xp.exp(-p[1] * times) * xp.cos(p[2] * times)).sum()
+
+    def check(gradient):
+        gradient = gradient.astype(dtype)
+        if form == "scalars":
+            loss = numpy_forward(lambda *p: curve(p))
+            return check_gradient(loss, tuple(start), recorded=(1.0, tuple(gradient)))
+        loss = partial(curve, xp=jnp) if form == "autodiff" else numpy_forward(curve)
+        return check_gradient(loss, (start,), recorded=(1.0, (gradient,)))
+
+    size, rate, pace = np.float64(start)
+    waves = np.stack([np.cos(pace * times), np.sin(pace * times)]) * np.exp(-rate * times)
+    gradient = np.array([waves[0].sum(), *(-size * waves @ times)])
+    assert check(gradient).ok
+    wrong = check(gradient * [1.01, 1, 1])
+    assert (wrong.verdict, "1.01" in wrong.findings[0].cause) == ("fail", True)
