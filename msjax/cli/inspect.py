@@ -20,6 +20,9 @@ def inspect(
     forward: Annotated[
         bool, typer.Option("--forward", help="Only the network, with its predictions as outputs.")
     ] = False,
+    brief: Annotated[
+        bool, typer.Option("--brief", help="Leave out the variables and the nodes.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Show a file's inputs, outputs, variables and nodes, and anything unsupported."""
@@ -30,6 +33,8 @@ def inspect(
     )
     if forward:
         found |= _network(model, found)
+    if brief:
+        del found["variables"], found["nodes"]
     if as_json:
         show_json(found)
         return
@@ -47,16 +52,17 @@ def inspect(
                 **found["progress"]
             )
         )
-    for title in "inputs", "outputs", "variables":
+    for title in filter(found.__contains__, ("inputs", "outputs", "variables")):
         say()
         show_table(
             (title, "dtype", "shape"), ((t["name"], t["dtype"], t["shape"]) for t in found[title])
         )
-    say()
-    show_table(
-        ("#", "name", "primitive", "inputs", "outputs", "attributes"),
-        map(_node_row, enumerate(found["nodes"])),
-    )
+    if not brief:
+        say()
+        show_table(
+            ("#", "name", "primitive", "inputs", "outputs", "attributes"),
+            map(_node_row, enumerate(found["nodes"])),
+        )
     if found["unsupported"]:
         say(f"\nunsupported: {', '.join(found['unsupported'])}", "red")
 

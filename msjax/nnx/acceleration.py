@@ -27,6 +27,8 @@ def accelerate[M: nnx.Module](model: M) -> M:
     It changes the model in place and returns it. The state tree stays as it was. Your own
     subclasses of the last three are left alone.
     """
+    if isinstance(model, type):
+        raise ArgumentError(f"accelerate takes an instance, not the class {model.__name__}")
     if not isinstance(model, nnx.Module):
         raise ArgumentError(
             f"accelerate takes an nnx.Module, got {type(model).__name__}; {_IN_LINEN}, and for a "

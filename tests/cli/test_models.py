@@ -129,6 +129,11 @@ def test_inspect_needs_no_jax():
     assert {"name": "0.weight", "dtype": "float32", "shape": [4, 5, 5, 1]} in found["variables"]
 
 
+def test_a_brief_inspection_ends_with_the_outputs():
+    lines = command("inspect", LENET, "--brief").stdout.splitlines()
+    assert (lines[-2].split()[0], lines[-1].split()[-1]) == ("outputs", "[1]")
+
+
 def test_inspect_shows_the_network_alone():
     found = json.loads(command("inspect", model_path("unet_resize"), "--forward", "--json").stdout)
     assert [each["shape"] for each in found["outputs"]] == [[2, 2, 14, 10]]

@@ -207,7 +207,8 @@ def test_an_imported_module_can_be_pickled_and_copied():
 def test_mistakes_are_named():
     rngs, x = nnx.Rngs(0), jnp.ones((2, 5, 3))
     for call, message in (
-        (lambda: layers.accelerate(nnx.Conv), "takes an nnx.Module"),
+        (lambda: layers.accelerate(nnx.Conv), "takes an instance"),
+        (lambda: layers.accelerate("lenet.ms"), "takes an nnx.Module"),
         (lambda: layers.LSTM(4, 4, rngs=rngs)(x), "in_features=4"),
         (lambda: layers.ConvTranspose(4, 4, 2, rngs=rngs)(x), "in_features=4"),
         (lambda: layers.LayerNorm(4, rngs=rngs)(x), "num_features=4"),
