@@ -74,6 +74,8 @@ def check_gradient(
         raise ArgumentError("give only one of backward, candidate and recorded")
     if forward is not None and backward is None:
         raise ArgumentError("forward provides the residuals for a backward, and there is none")
+    if recorded is not None and not (isinstance(recorded, tuple | list) and len(recorded) == 2):
+        raise ArgumentError("recorded is (cotangent, gradients); for a loss, the cotangent is 1.0")
     if recorded is not None and (edges or under or shrink):
         raise ArgumentError("recorded arrays cannot be rerun for edges, under or shrink")
     if tensors := calling.tensors_in(args):

@@ -75,6 +75,13 @@ def judge(
     notes = []
     if verdict is Verdict.FAIL and is_unrepeatable(partial(backward, cotangents[0])):
         notes.append(UNREPEATABLE)
+    for leaf in _zero_by_chance(oracle, arrays, comparisons, rng) if verdict.ok else ():
+        notes.append(
+            Caveat(
+                f"the true gradient of {problem.names[leaf]} is zero at these arguments, which "
+                "hides its formula: use random values, also for weights that start at zero"
+            )
+        )
     if verdict.ok and _may_hide_a_term(findings, precision):
         hidden = f"along so long an axis, {precision.dtype} can hide a whole missing term"
         notes.append(Caveat(f"{hidden}: check a small shape or float32 too"))
@@ -95,6 +102,20 @@ def nothing_to_check(arguments: Arrays, outputs: Sequence[Any]) -> str | None:
     if not any(array.size for array in outputs):
         return "nothing to check: the reference returns None, or no floating-point values"
     return None
+
+
+@np.errstate(all="ignore")
+def _zero_by_chance(
+    oracle: Oracle, arrays: Arrays, comparisons: list[Comparison], rng: np.random.Generator
+) -> list[int]:
+    """The leaves whose gradient is all zeros here, but not at other arguments."""
+    zero = [leaf for leaf in range(len(arrays)) if not any(c.want[leaf].any() for c in comparisons)]
+    if not zero:
+        return []
+    filled = [np.where(a, a, rng.uniform(0.1, 0.9, a.shape)) for a in arrays]  # in most domains
+    drawn = [np.asarray(rng.standard_normal(a.shape)) for a in arrays]
+    others = [oracle.gradient(each, comparisons[0].cotangents) for each in (filled, drawn)]
+    return [leaf for leaf in zero if any(magnitude(other[leaf]).any() for other in others)]
 
 
 def _may_hide_a_term(findings: Sequence[Finding], precision: Precision) -> bool:

@@ -84,6 +84,9 @@ def train(
         say(f"froze {len(loaded.program.frozen.intersection(weights))} of {len(weights)} weights")
     samples = read(data, loaded.inputs, "train", scale, pad)
     say(f"training on {samples}")
+    for tensor, stored in zip(loaded.program.graph.inputs, samples.stored, strict=False):
+        if tensor not in loaded.program.roles.data:
+            say(f"learning to predict {stored.source}")
     held_out: Any = _share(validation or [])
     if held_out is not None:
         say("validating on a share of them, which is held out")

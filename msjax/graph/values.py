@@ -10,7 +10,7 @@ from msjax.errors import DataError
 def cast(name: str | None, array: np.ndarray, dtype: np.dtype, leading: int = 0) -> np.ndarray:
     """The batch in that dtype, unless it would lose its meaning. `leading` axes come before it."""
     if array.dtype.kind in "cOSUmM":
-        advice = "; number any names, and convert mixed columns with .astype('float32')"
+        advice = "; number any names, and fill in missing values"
         advice *= array.dtype.kind in "OSU"
         raise DataError(f"input {name!r} takes real numbers, got {array.dtype}{advice}")
     if dtype.kind == "f" and array.dtype.kind in "iu" and array.ndim - leading == 4:

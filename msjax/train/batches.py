@@ -38,7 +38,10 @@ def is_stream(data: Any, inputs: int) -> bool:
     if callable(data):
         return True
     if isinstance(data, str | bytes) or not isinstance(data, Iterable):
-        raise DataError(f"data must be arrays or an iterable of batches, got {type(data).__name__}")
+        raise DataError(
+            "data must be arrays or an iterable of batches, such as a DataLoader; "
+            f"got {type(data).__name__}"
+        )
     if isinstance(data, tuple) and data and not isinstance(data[0], tuple | Mapping):
         return False
     if not isinstance(data, list) or not data or not hasattr(data[0], "shape"):

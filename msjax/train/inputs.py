@@ -42,7 +42,9 @@ class Input(NamedTuple):
 
     def array(self, value: Any) -> np.ndarray:
         try:
-            return np.asarray(value)
+            array = np.asarray(value)
+            # A data frame with columns of several dtypes gives its numbers as objects.
+            return np.asarray(array.tolist()) if array.dtype == object else array
         except ValueError as error:
             raise DataError(
                 f"input {self.spec.name!r} takes samples of one shape, as in {list(self.shape)}; "
@@ -80,9 +82,12 @@ class Input(NamedTuple):
         labels = cast(name, array, np.dtype("int32"))
         if labels.size and not 0 <= labels.min() <= labels.max() < self.classes:
             bad = labels.min() if labels.min() < 0 else labels.max()
+            advice = self.advice
+            if not (advice or self.holds_indices) and bad > self.classes:
+                advice = f"; any other target has {self.classes} numbers for each sample"
             raise DataError(
                 f"input {name!r} has the label {bad}; the classes are 0 to {self.classes - 1}"
-                + self.advice
+                + advice
             )
         if not self.holds_indices:
             labels = labels.reshape(-1, 1) == np.arange(self.classes)

@@ -751,3 +751,18 @@ def test_a_rule_that_is_compared_with_itself_gets_a_warning():
     wrong.defvjp(lambda x: (jnp.sin(x), x), lambda x, dy: (-dy * jnp.cos(x),))
     with pytest.warns(UserWarning, match="taken as true"):
         assert_gradient(wrong, (X,), backward=lambda dy, x: -dy * jnp.cos(x))
+
+
+def test_a_gradient_that_is_zero_only_at_these_arguments_gets_a_warning(rng):
+    def backward(dy, a, b, unused):
+        return None, a.T @ dy, None
+
+    args = rng.standard_normal((3, 2)), np.zeros((2, 4)), rng.standard_normal(2)
+    with pytest.warns(UserWarning, match="the true gradient of a is zero") as caught:
+        assert_gradient(lambda a, b, unused: a @ b, args, backward=backward)
+    assert len(caught) == 1
+
+
+def test_recorded_gradients_need_their_cotangent():
+    with pytest.raises(MsjaxError, match="for a loss, the cotangent is"):
+        check_gradient(jnp.sum, (np.ones(3),), recorded={"w": np.ones(3)})

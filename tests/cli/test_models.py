@@ -254,7 +254,9 @@ def test_a_resumed_training_says_if_it_began_with_better_weights(folder):
     np.savez("wrong.npz", x=IMAGES, y=(LABELS + 1) % 10)
     command("train", LENET, ".", *PREPARE, "--epochs", "30", "-o", "good.ms")
     options = "--validation", ".", "--lr", "0.1", "-o", "bad.ms"
-    assert "an earlier epoch" in command("train", "good.ms", "wrong.npz", *PREPARE, *options).stdout
+    said = command("train", "good.ms", "wrong.npz", *PREPARE, *options).stdout
+    assert "an earlier epoch" in said
+    assert "learning to predict wrong.npz[y]" in said
 
 
 def test_validating_on_the_training_arrays_is_pointed_out(folder):

@@ -868,3 +868,14 @@ def test_a_loss_that_runs_off_below_zero_diverges_too():
     tune = partial(load().fine_tune, (x, np.eye(3)[labels]), optimizer=optax.adam(10))
     with pytest.raises(DivergenceError, match=r"loss\(predictions, targets\)"):
         tune(loss=lambda scores, labels: -jnp.square(scores))
+
+
+def test_a_table_with_columns_of_several_dtypes_is_read_as_numbers():
+    model, x = load(), samples(3)[0]
+    x[:, 0] = 1
+    mixed = x.astype(object)
+    mixed[:, 0] = True
+    assert_close(model.predict(mixed), model.predict(x))
+    mixed[0, 0] = None
+    with pytest.raises(MsjaxError, match="missing values"):
+        model.predict(mixed)
