@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from msjax.check.problem import Arrays
-from msjax.check.tolerance import magnitude, typical
+from msjax.check.tolerance import length, magnitude, typical
 
 type Function = Callable[[Arrays], Arrays]
 
@@ -52,7 +52,7 @@ class Differences:
         """One element of the gradient, by that multiple of the usual step."""
         step, short = self.steps[index], _SMALL * abs(self.origin[index])
         usual = self._by(index, step * stretch)
-        if not 0 < short < step or usual.doubt <= _SMALL * np.linalg.norm(usual.terms):
+        if not 0 < short < step or usual.doubt <= _SMALL * length(usual.terms):
             return usual
         # A tiny element may lie beside a pole, or the end of the domain.
         own = self._by(index, 2.0 ** np.floor(np.log2(short)) * stretch)
@@ -82,9 +82,9 @@ class Differences:
         # The one-sided estimates part at a kink, and wherever the step is too long.
         left = (3 * here - 4 * back + far_back) / 2 - terms
         right = -(3 * here - 4 * ahead + far_ahead) / 2 - terms
-        parting = sum(max(abs(side.sum()), np.linalg.norm(side)) for side in (left, right))
+        parting = sum(max(abs(side.sum()), length(side)) for side in (left, right))
         # An output may also have moved by less than it can show.
-        rounding = self._epsilon * (4 * np.linalg.norm(here[ahead != back]) + self._largest)
+        rounding = self._epsilon * (4 * length(here[ahead != back]) + self._largest)
         return Slope(terms, float(parting + rounding))
 
     def _weighted(self, arrays: Arrays) -> np.ndarray:

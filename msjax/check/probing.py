@@ -13,7 +13,7 @@ from msjax.check.agreement import Agreement, Probe
 from msjax.check.diagnosis import UNSHARED
 from msjax.check.differences import Differences, Slope
 from msjax.check.report import Finding, Verdict
-from msjax.check.tolerance import Precision
+from msjax.check.tolerance import Precision, length
 
 SAMPLE, _GROUPS, _SUSPECTS, _SMALLEST = 400, 64, 3, 16
 WHOLE = 2000  # up to this size, a gradient that fails is measured in every element
@@ -128,9 +128,9 @@ class Gradient(NamedTuple):
             step = self.differences.steps[tied][0]
             terms, doubt = self.differences.along(tied, step)
             got, want = float(self.got[tied].sum()), float(terms.sum() / step)
-            size = max(np.linalg.norm(terms) / step, np.linalg.norm(self.got[tied]))
+            size = max(length(terms) / step, length(self.got[tied]))
             bound = float(max(0.05, 4 * self.precision.of_terms) * size + self.floor)
-            is_smooth = doubt < _FINE * np.linalg.norm(terms)
+            is_smooth = doubt < _FINE * length(terms)
             if is_smooth and abs(got - want) > bound:
                 index = tuple(map(int, np.argwhere(tied)[0]))
                 cause = f"{UNSHARED} (the values are sums over all that equal {value:.7g})"
@@ -169,5 +169,5 @@ class Gradient(NamedTuple):
         """Random signs keep a group's errors from cancelling."""
         index = np.unravel_index(group, self.got.shape)
         direction = self.differences.steps[index] * self.rng.choice([-1, 1], len(group))
-        noise = float(np.linalg.norm(self.noise[index] * direction))
+        noise = float(length(self.noise[index] * direction))
         return Probe(self.got[index] @ direction, noise, self.differences.along(index, direction))

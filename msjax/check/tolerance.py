@@ -49,6 +49,11 @@ def magnitude(array: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(array), np.abs(array), 0)
 
 
+def length(vector: np.ndarray) -> float:
+    """The Euclidean norm. BLAS would wake its threads, which is slow on a busy machine."""
+    return np.float64(np.einsum("i,i", vector, vector)) ** 0.5
+
+
 def typical(sizes: np.ndarray) -> float:
     """The median of the sizes that are not zero."""
     sample = sizes.ravel()[:: 1 + 2 * (sizes.size // 20_000)]
