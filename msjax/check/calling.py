@@ -1,5 +1,6 @@
 """Explains a failure or an error by how the user's functions take their arguments."""
 
+import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -33,11 +34,10 @@ _REFERENCE_IS_JAX = (
 def refuse_wrong_kinds(subject: Subject, is_transformed: bool) -> None:
     """PyTorch or NumPy code in a place that would not check it."""
     reference = subject.reference
-    is_apply = hasattr(getattr(reference, "__self__", None), "setup_context")
-    if isinstance(reference, type) or is_apply:
+    if _is_autograd_function(reference):
         raise ArgumentError(_REFERENCE_IS_JAX)
-    if isinstance(subject.backward, type):
-        raise ArgumentError("backward is a class; wrap a PyTorch Function in torch_backward")
+    if _is_autograd_function(subject.backward):
+        raise ArgumentError("backward is a class or its `apply`; wrap it in torch_backward")
     if subject.backward is subject.candidate is subject.recorded is None:
         if tensors_in(subject.args):
             raise ArgumentError(_TORCH_CALL)
@@ -45,6 +45,11 @@ def refuse_wrong_kinds(subject: Subject, is_transformed: bool) -> None:
             raise ArgumentError("give the gradient to check, as backward, candidate or recorded")
     if isinstance(reference, NumpyForward) and is_transformed:
         raise ArgumentError("`under` is for JAX code, and cannot transform this reference")
+
+
+def _is_autograd_function(function: Any) -> bool:
+    owner = getattr(inspect.unwrap(function), "__self__", None)
+    return isinstance(function, type) or hasattr(owner, "setup_context")
 
 
 def mixes_frameworks(error: Exception) -> bool:

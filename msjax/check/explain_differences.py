@@ -1,41 +1,40 @@
 """Says why a gradient failed against finite differences, and what a pass leaves open."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-import numpy as np
-
-from msjax.check.diagnosis import Evidence
-from msjax.check.probing import SAMPLE, WHOLE, Failure, Outcome
-from msjax.check.problem import Arrays
-from msjax.check.report import Caveat, Finding, Verdict
+from msjax.check.diagnosis import IGNORED_COTANGENT, NO_GRADIENT, Evidence
+from msjax.check.observed import Observed
+from msjax.check.probing import SAMPLE, WHOLE, Outcome
+from msjax.check.report import Caveat, Verdict
 from msjax.check.tolerance import Precision
 
 _UNUSED = "the forward does not change with {}: it is flat here, or reads a copy of its own"
 _BLUR = "because of kinks, ties or the forward's rounding"
 
 
-def causes(
-    finding: Finding,
-    failure: Failure,
-    gots: Mapping[str, np.ndarray],
-    cotangents: Arrays,
-    largest: np.ndarray,
-) -> Iterator[str]:
-    """The likeliest first. `gots` has the backward's result for each argument, and
-    `largest` is as for `Evidence`.
-    """
-    positions, found, terms = failure
+def causes(outcome: Outcome, observed: Observed, leaf: int) -> Iterator[str]:
+    """Of a failure, the likeliest first."""
+    finding = outcome.finding
+    if observed.results[leaf] is None:
+        yield NO_GRADIENT
+    if observed.ignores_cotangent(leaf):
+        yield IGNORED_COTANGENT
+    if finding.cause:
+        yield finding.cause
+    if outcome.failure is None:
+        return
+    positions, found, terms = outcome.failure
     if not found.want.any():
         yield _UNUSED.format("this argument")
     if not found.wrong.any():
         return
-    for name, other in gots.items():
+    for name, other in zip(observed.problem.names, observed.gots, strict=True):
         if other.shape == finding.shape and found.fits(other.flat[positions]):
             yield f"its gradient was returned for {name}: the results are swapped"
     shape = finding.shape if math.prod(finding.shape) <= WHOLE else (-1,)
-    largest = largest.flat[positions].reshape(shape)
-    evidence = Evidence(found.shaped(shape, cotangents), 0, finding, largest)
+    largest = observed.largest[leaf].flat[positions].reshape(shape)
+    evidence = Evidence(found.shaped(shape, observed.cotangents), 0, finding, largest)
     yield from evidence.causes(terms, finding.tolerance or 0, [], [finding.name])
 
 

@@ -137,14 +137,15 @@ def is_unrepeatable(backward: Callable[[], Sequence[Any]]) -> bool:
         is_steady = np.linalg.norm(magnitude(third - 2 * second + first)) < step / 10
         if is_steady and step > 1e-5 * np.linalg.norm(magnitude(first)):
             return True
-    return varies(*calls[:2])
+    return varies(calls[0], calls[1])
 
 
-def varies(first: Sequence[Any], second: Sequence[Any]) -> bool:
+def varies(first: Sequence[Any], second: Sequence[Any], share: float = 0.05) -> bool:
     """Whether two calls differ by more than the order of a parallel sum explains."""
     pairs = (_wide(pair) for pair in zip(first, second, strict=True) if pair[0] is not None)
     return any(
-        not np.allclose(a, b, 0.05, 0.05 * typical(magnitude(a)), equal_nan=True) for a, b in pairs
+        not np.allclose(a, b, share, share * typical(magnitude(a)), equal_nan=True)
+        for a, b in pairs
     )
 
 

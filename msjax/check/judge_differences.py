@@ -1,31 +1,26 @@
 """Judges a backward by finite differences, where autodiff cannot follow the forward."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from msjax.check import explain_differences, widening
-from msjax.check.diagnosis import IGNORED_COTANGENT, NO_GRADIENT
-from msjax.check.differences import Differences, scales
+from msjax.check.differences import Differences
 from msjax.check.judge import (
     UNREPEATABLE,
-    dense,
     is_unrepeatable,
     nothing_to_check,
     type_mismatches,
     varies,
 )
-from msjax.check.probing import Gradient, Outcome
-from msjax.check.problem import Arrays, MalformedGradients, Problem, copy_with_strides
+from msjax.check.observed import SINGLE, Backward, Observed
+from msjax.check.probing import Gradient, Outcome, stretches
+from msjax.check.problem import Arrays, MalformedGradients, Problem
 from msjax.check.report import Finding, Report, Verdict
-from msjax.check.tolerance import Precision, magnitude, neighbouring, units
+from msjax.check.tolerance import Precision
 
-_FACTORS = 0.57, 0.63, 0.71, 0.77, 0.83, 0.91
-_NUDGES, _ZERO_RISE = 6, 16
-_SINGLE = float(np.finfo(np.float32).eps)
 _RANDOM = (
     "the forward gives other results for the same arguments: fix its seed, reset its state, "
     "turn dropout off with .eval(), or give C code its own dtype"
@@ -36,7 +31,7 @@ _NOT_FINITE = "the forward gives NaN or infinity at these arguments, which has n
 def judge_by_differences(
     name: str,
     problem: Problem,
-    backward: Callable[[Problem, Arrays], Sequence[np.ndarray | None]],
+    backward: Backward,
     draw: Callable[[Arrays], list[Arrays]],
     seed: int,
     is_recorded: bool,
@@ -53,7 +48,9 @@ def judge_by_differences(
         return report([], emptiness)
     if not all(np.isfinite(output).all() for output in outputs):
         return report([], _NOT_FINITE, verdict=Verdict.NOT_FINITE)
-    if varies(outputs, widening.run(flat, problem.arrays)):
+    # A sum, such as a loss, averages most of its randomness away.
+    share = min(0.05, Precision.of([y.dtype for y in outputs], least=SINGLE).of_terms * 2)
+    if any(varies(outputs, widening.run(flat, problem.arrays), share) for _ in range(3)):
         return report([], _RANDOM)
     cotangents = draw(outputs)[0]
     try:
@@ -64,86 +61,34 @@ def judge_by_differences(
         return report(mismatches)
     if is_unrepeatable(partial(backward, problem, cotangents)):
         return report([], UNREPEATABLE, verdict=Verdict.FAIL)
-    dtypes = [array.dtype for array in (*problem.arrays, *outputs, *gradients) if array is not None]
-
-    def judged(leaf: int) -> Outcome:
-        tries: list[Outcome] = []
-        for stretch in 1, 16:  # a sum over many elements is large beside its slopes
-            differences = Differences(function, arrays, cotangents, leaf, epsilon, stretch)
-            gradient = Gradient(
-                differences, gots[leaf], noises[leaf], per[leaf], floor, precision, rng
-            )
-            tries.append(gradient.judged(problem.names[leaf], problem.arrays[leaf].dtype))
-            if not tries[-1].is_coarse(precision):
-                break
-        best = min(tries, key=lambda outcome: (outcome.resolution, outcome.zero_within))
-        if best.finding.verdict is Verdict.FAIL:
-            return Outcome(replace(best.finding, cause=cause_of(best, leaf)))
-        return best
-
-    def cause_of(outcome: Outcome, leaf: int) -> str | None:
-        if gradients[leaf] is None:
-            return NO_GRADIENT
-        is_constant = all(np.array_equal(other[leaf], gots[leaf]) for other in scaled)
-        if is_constant and gots[leaf].any() and not is_recorded:
-            return IGNORED_COTANGENT
-        if outcome.failure is None:
-            return outcome.finding.cause
-        named = dict(zip(problem.names, gots, strict=True))
-        causes = explain_differences.causes(
-            outcome.finding, outcome.failure, named, cotangents, beside[leaf]
-        )
-        return next(causes, None)
-
     with np.errstate(all="ignore"):
-        function, arrays, epsilon = widening.widest(flat, problem.arrays, outputs, rng)
-        gots = [np.asarray(got, np.float64) for got in dense(problem.arrays, gradients)]
-        scaled = [
-            dense(gots, backward(problem, [np.asarray(c * factor, c.dtype) for c in cotangents]))
-            for factor in _FACTORS
-        ]
+        forward = widening.widest(flat, problem.arrays, outputs, rng)
+        dtypes = [a.dtype for a in (*problem.arrays, *outputs, *gradients) if a is not None]
         # A difference keeps at most two thirds of the forward's digits.
-        precision = Precision.of(dtypes, least=min(epsilon ** (5 / 8), _SINGLE))
-        largest = max(magnitude(got).max(initial=0) for got in gots)
-        floor = Precision.of(dtypes, least=_SINGLE).of_terms * largest
-        noises = _rounding(gots, scaled, precision, floor)
-        per = list(map(units, problem.arrays))
-        beside = _largest_beside(gots, per)
-        if is_recorded:  # its rounding cannot be measured
-            each = zip(noises, beside, strict=True)
-            noises = [np.minimum(noise, precision.of_inputs * size) for noise, size in each]
-        for near in _nudged(problem, rng):
-            with suppress(Exception):  # a nudge may leave the domain
-                moved = zip(noises, dense(gots, backward(near, cotangents)), gots, strict=True)
-                noises = [np.maximum(noise, magnitude(other - got)) for noise, other, got in moved]
-        outcomes = [judged(leaf) for leaf, got in enumerate(gots) if got.size]
-    is_narrow = any(array.dtype != "float64" for array in arrays)
+        precision = Precision.of(dtypes, least=min(forward.epsilon ** (5 / 8), SINGLE))
+        observed = Observed(problem, backward, cotangents, precision, rng, is_recorded)
+        leaves = (leaf for leaf, array in enumerate(problem.arrays) if array.size)
+        outcomes = [_judged(forward, observed, leaf, rng) for leaf in leaves]
+    is_narrow = any(array.dtype != "float64" for array in forward.arrays)
     notes = explain_differences.notes(outcomes, precision, is_narrow)
     return report(list(_with_zeros_passed(outcomes)), *notes)
 
 
-def _largest_beside(gradients: Arrays, per: Arrays) -> Arrays:
-    """For each element, the largest gradient of any argument whose rounding may reach it."""
-    sizes, flat = (np.concatenate(each, axis=None) for each in (gradients, per))
-    largest = neighbouring(magnitude(sizes), flat, np.max)
-    parts = np.split(largest, np.cumsum([gradient.size for gradient in gradients[:-1]], dtype=int))
-    return [part.reshape(g.shape) for part, g in zip(parts, gradients, strict=True)]
-
-
-def _nudged(problem: Problem, rng: np.random.Generator) -> Iterator[Problem]:
-    """With arguments that differ in their last bits, which moves a gradient at a tie or a pole."""
-
-    def near(array: np.ndarray) -> np.ndarray:
-        epsilon = Precision.of([array.dtype]).epsilon
-        shares = epsilon * rng.integers(-2, 3, array.shape)
-        # Zeros tie too, as on a black background. They only rise, since a domain may end there.
-        risen = _ZERO_RISE * min(epsilon, _SINGLE) * scales(array) * rng.random(array.shape)
-        copy = copy_with_strides(array)  # or a backward that ignores them would seem noisy
-        copy[...] = np.where(array == 0, risen, array * (1 + shares))
-        return copy
-
-    for _ in range(_NUDGES):
-        yield problem.with_arrays(list(map(near, problem.arrays)))
+def _judged(
+    forward: widening.Widened, observed: Observed, leaf: int, rng: np.random.Generator
+) -> Outcome:
+    function, arrays, epsilon = forward
+    along = cache(partial(Differences, function, arrays, observed.cotangents, leaf, epsilon))
+    tries: list[Outcome] = []
+    for differences in map(along, stretches(along, rng)):
+        tries.append(Gradient(differences, observed, leaf, rng).judged())
+        if not tries[-1].is_coarse(observed.precision):
+            break
+    best = min(tries, key=lambda outcome: (outcome.resolution, outcome.zero_within))
+    if best.finding.verdict is not Verdict.FAIL:
+        return best
+    causes = explain_differences.causes(best, observed, leaf)
+    return Outcome(replace(best.finding, cause=next(causes, None)))
 
 
 def _with_zeros_passed(outcomes: list[Outcome]) -> Iterator[Finding]:
@@ -152,19 +97,3 @@ def _with_zeros_passed(outcomes: list[Outcome]) -> Iterator[Finding]:
     for outcome in outcomes:
         finding, is_zero = outcome.finding, outcome.zero_within < 0.01 * largest
         yield replace(finding, verdict=Verdict.PASS, cause=None) if is_zero else finding
-
-
-def _rounding(got: Arrays, scaled: list[Arrays], precision: Precision, limit: float) -> Arrays:
-    """The backward's own rounding, which is large where its terms cancel.
-
-    A gradient is linear in the cotangents, so scaling those changes nothing else. The limit
-    is for a backward that is not.
-    """
-    noises = list(map(np.zeros_like, got))
-    for factor, others in zip(_FACTORS, scaled, strict=True):
-        for noise, each, other in zip(noises, got, others, strict=True):
-            np.maximum(noise, magnitude(np.float64(other) / factor - each), out=noise)
-    largest = [magnitude(each).max(initial=0) for each in got]
-    # In half precision the saved activations are rounded too, and alike in every call.
-    saved = precision.epsilon * (precision.dtype.itemsize <= 2)
-    return [n.clip(saved * size, limit) for n, size in zip(noises, largest, strict=True)]

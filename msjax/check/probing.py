@@ -4,6 +4,7 @@ A sample of elements is checked one by one. The others are moved in groups, and 
 disagrees is halved down to one element. Tied elements are judged by their sum.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,13 +13,14 @@ import numpy as np
 from msjax.check.agreement import Agreement, Probe
 from msjax.check.diagnosis import UNSHARED
 from msjax.check.differences import Differences, Slope
+from msjax.check.observed import Observed
 from msjax.check.report import Finding, Verdict
-from msjax.check.tolerance import Precision, length
+from msjax.check.tolerance import Precision, length, magnitude, typical
 
 SAMPLE, _GROUPS, _SUSPECTS, _SMALLEST = 400, 64, 3, 16
 WHOLE = 2000  # up to this size, a gradient that fails is measured in every element
 _FINE = 1e-3  # the relative error that a pass is expected to rule out
-_OTHER_STEPS = 1 / 8, 1 / 64, 8
+_OTHER_STEPS, _SHORTER = (1 / 8, 1 / 64, 8), (2**-4, 2**-8, 2**-12)
 _ZERO = "the forward does not change with this argument beyond its rounding, so zeros would pass"
 _BLURRED = (
     "kinks or rounding hide the slope: add a little noise to break any ties, or try float64, "
@@ -50,19 +52,44 @@ class Outcome(NamedTuple):
         return self.resolution > max(_FINE, 2 * precision.of_terms)
 
 
-class Gradient(NamedTuple):
+def stretches(along: Callable[[float], Differences], rng: np.random.Generator) -> Sequence[float]:
+    """The multiples of the usual step to try in turn.
+
+    A forward may vary far faster than its argument's size suggests, as over pixel coordinates.
+    Otherwise a longer step may help: a sum over many elements is large beside its slopes.
+    """
+    usual = along(1)
+    trials = rng.permutation(usual.origin.size)[:_SMALLEST]
+
+    def doubt(differences: Differences) -> tuple[float, float]:
+        slopes = [differences.at(np.unravel_index(p, usual.origin.shape)) for p in trials]
+        doubts, sizes = np.array([(slope.doubt, length(slope.terms)) for slope in slopes]).T
+        doubts = np.nan_to_num(doubts[sizes > 0], nan=np.inf)
+        return np.quantile(doubts, 0.8, method="lower") if doubts.size else np.inf, typical(
+            magnitude(sizes)
+        )
+
+    first, size = doubt(usual)
+    if size and first > _FINE * size:
+        least, stretch = min((doubt(along(each))[0], each) for each in _SHORTER)
+        if least < first / 4:
+            return [stretch]
+    return 1, 16
+
+
+class Gradient:
     """One argument's gradient. Positions are flat."""
 
-    differences: Differences
-    got: np.ndarray
-    noise: np.ndarray
-    units: np.ndarray
-    floor: float  # the most that rounding may leave of any argument's largest gradient
-    precision: Precision
-    rng: np.random.Generator
+    def __init__(
+        self, differences: Differences, observed: Observed, leaf: int, rng: np.random.Generator
+    ) -> None:
+        self.differences, self.observed, self.leaf, self.rng = differences, observed, leaf, rng
+        self.got, self.noise = observed.gots[leaf], observed.noises[leaf]
+        self.units, self.precision = observed.units[leaf], observed.precision
 
-    def judged(self, name: str, dtype: np.dtype) -> Outcome:
-        shape = self.got.shape
+    def judged(self) -> Outcome:
+        problem, shape = self.observed.problem, self.got.shape
+        name, dtype = problem.names[self.leaf], problem.arrays[self.leaf].dtype
         sample, others = np.split(self._order(), [SAMPLE])
         suspects, is_covered = self._search(others) if others.size else ([], True)
         positions = [*sample, *suspects]
@@ -70,7 +97,11 @@ class Gradient(NamedTuple):
         found, identity = Agreement(probes, self.precision), (name, shape, str(dtype))
         for at in np.argsort(-found.errors):
             index = tuple(map(int, np.unravel_index(positions[at], shape)))
-            if found.wrong[at] and self._is_confirmed(index, found.want[at]):
+            if (
+                found.wrong[at]
+                and self._is_confirmed(index, found.want[at], found.sure[at])
+                and not self._agrees_on_average(index, found.want[at], found.bounds[at])
+            ):
                 worst = float(found.got[at]), float(found.want[at]), float(found.bounds[at])
                 failure = Finding(
                     *identity, Verdict.FAIL, float(found.errors[at]), 0, index, *worst
@@ -129,7 +160,7 @@ class Gradient(NamedTuple):
             terms, doubt = self.differences.along(tied, step)
             got, want = float(self.got[tied].sum()), float(terms.sum() / step)
             size = max(length(terms) / step, length(self.got[tied]))
-            bound = float(max(0.05, 4 * self.precision.of_terms) * size + self.floor)
+            bound = float(max(0.05, 4 * self.precision.of_terms) * size + self.observed.floor)
             is_smooth = doubt < _FINE * length(terms)
             if is_smooth and abs(got - want) > bound:
                 index = tuple(map(int, np.argwhere(tied)[0]))
@@ -139,15 +170,27 @@ class Gradient(NamedTuple):
                 return Finding(name, shape, dtype, Verdict.FAIL, error, count, *worst, cause)
         return None
 
-    def _is_confirmed(self, index: Any, want: float) -> bool:
+    def _is_confirmed(self, index: Any, want: float, is_sure: bool) -> bool:
         """Whether no other step sides with the backward, as one does beside a pole or a kink."""
         got = self.got[index]
-        others = [self.differences.at(index, stretch).terms.sum() for stretch in _OTHER_STEPS]
+        slopes = [self.differences.at(index, stretch) for stretch in _OTHER_STEPS]
+        others = [slope.terms.sum() for slope in slopes]
+        # A step across several kinks averages them, and so seems surer than it is.
+        if not is_sure and abs(others[0] - got) <= slopes[0].doubt:
+            return False
         # Inside an epsilon that is finer than any step, slopes grow towards the true one.
         growing = np.array([want, *others[:2]]) / got
         if 0 < 16 * growing[0] < 4 * growing[1] < growing[2] < 1:
             return False
         return not any(abs(other - got) < abs(other - want) for other in others)
+
+    def _agrees_on_average(self, index: Any, want: float, bound: float) -> bool:
+        """A step averages over many small kinks, as of a sort. So try the backward along it."""
+        offsets = np.linspace(-2, 2, 129)[1::2]
+        values = self.differences.origin[index] + offsets * self.differences.steps[index]
+        along = np.array([self.observed.at(self.leaf, index, value) for value in values])
+        mean = (4 * along[abs(offsets) < 1].mean() - along.mean()) / 3  # as a `Slope` weights them
+        return bool(along.min() <= self.got[index] <= along.max() and abs(mean - want) <= bound)
 
     def _search(self, positions: np.ndarray) -> tuple[list[int], bool]:
         """The likeliest wrong elements, and whether most groups had a clear slope."""

@@ -495,3 +495,32 @@ def test_the_huge_slopes_of_tiny_parameters_hide_nothing(form, dtype):
     assert check(gradient).ok
     wrong = check(gradient * [1.01, 1, 1])
     assert (wrong.verdict, "1.01" in wrong.findings[0].cause) == ("fail", True)
+
+
+@pytest.mark.parametrize("size", [128, 2048])
+def test_steps_shrink_for_a_forward_that_varies_fast(rng, size):
+    signal, places = rng.random(size), rng.uniform(0, size - 1, 200).astype("float32")
+    sampled = numpy_forward(lambda p: np.float32(np.interp(np.float32(p), range(size), signal)))
+
+    def backward(factor, dy, p):
+        return np.float32(factor * dy * np.diff(signal)[p.astype(int)])
+
+    assert check_gradient(sampled, (places,), backward=partial(backward, 1)).ok
+    assert "1.01" in str(check_gradient(sampled, (places,), backward=partial(backward, 1.01)))
+
+
+def test_a_random_scalar_loss_is_called_random(rng):
+    loss = numpy_forward(lambda x: ((x + rng.normal(0, 0.1, x.shape)) ** 2).sum())
+    report = check_gradient(loss, (X,), backward=lambda dy, x: 2 * dy * x)
+    assert "fix its seed" in str(report)
+
+
+def test_the_many_small_kinks_of_a_sort_raise_no_alarm(rng):
+    x, weights = np.float32(rng.standard_normal(300)), np.linspace(0, 1, 300, dtype="float32")
+    loss = numpy_forward(lambda x: np.sort(np.float32(x)) @ weights)
+
+    def backward(factor, dy, x):
+        return factor * dy * weights[x.argsort().argsort()]
+
+    assert check_gradient(loss, (x,), backward=partial(backward, 1)).ok
+    assert check_gradient(loss, (x,), backward=partial(backward, 1.02)).verdict == "fail"
