@@ -26,6 +26,7 @@ ModelPath = Annotated[Path, typer.Argument(help="A .ms file.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
 
+_STEEP_DECAY = 0.01
 _STARTS_OVER = " and start over; to resume, give it as the model, with a new output"
 
 
@@ -78,6 +79,8 @@ def train(
     loaded.program.loss_tensor()
     if learning_rate is not None:
         loaded.learning_rate = learning_rate
+    if decay and decay < _STEEP_DECAY:
+        say(f"--decay is no weight decay: it multiplies the rate by {decay:g}", stderr=True)
     if freeze:
         loaded.freeze(*freeze)
         weights, _ = network_variables(loaded.program.graph, loaded.program.roles)

@@ -177,7 +177,7 @@ class Program:
         if self.roles.loss is None:
             raise UnsupportedError(
                 "this is an inference file, with no loss and no optimizer; train it with "
-                "`Model.fine_tune`"
+                "`Model.fine_tune` in Python"
             )
         return self.roles.loss
 

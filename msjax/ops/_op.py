@@ -75,7 +75,8 @@ class Kernel[**P, R]:
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
-            names = ", ".join(self._signature.parameters)
+            keywords = list(self._signature.parameters)[len(self._positional) :]
+            names = ", ".join([*self._positional, "*", *keywords]).removesuffix(", *")
             raise TypeError(f"{self._function.__name__}({names}): {error}") from None
         bound.apply_defaults()
         arguments = bound.arguments

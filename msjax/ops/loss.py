@@ -54,6 +54,8 @@ def _softmax_backward(dloss: Array, logits: Array, targets: Array) -> tuple[Any,
 @widened
 def softmax_cross_entropy(logits: Array, targets: Array) -> Array:
     """`-sum(targets * log_softmax(logits))` over the last axis: `[..., C]` to `[...]`."""
+    if logits.ndim and jnp.shape(targets) == logits.shape[:-1]:
+        raise ArgumentError("targets has no class axis; use sparse_softmax_cross_entropy")
     require_same_shape(logits=logits, targets=targets)
     return -weighted(targets, _log_softmax(logits)).sum(-1)
 
@@ -61,6 +63,8 @@ def softmax_cross_entropy(logits: Array, targets: Array) -> Array:
 def _check_labels(scores: Array, labels: Array, *others: Any, **options: Any) -> None:
     if jnp.ndim(scores) < 1:
         raise ArgumentError("the scores must have a class axis, got a scalar")
+    if jnp.shape(labels) == scores.shape and scores.shape[-1] > 1:
+        raise ArgumentError("labels takes class indices; for rows, use softmax_cross_entropy")
     require_shape("labels", labels, scores.shape[:-1])
     require_integers("labels", labels, scores.shape[-1] - 1)
 

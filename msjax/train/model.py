@@ -263,6 +263,9 @@ class Model:
             scores = evaluation.classify(partial(self._predict, variables), feed, data)
         else:
             scores = self._own_nodes.evaluate(variables, data)
+        is_spoilt = not math.isfinite(scores.get("loss", 0))
+        if is_spoilt and (cause := data_faults.not_finite(feed.batcher, data)):
+            warnings.warn(cause, stacklevel=2)
         if scores.get("loss", 0) > data_faults.HUGE_LOSS or scores.get("accuracy", 1) < 0.5:
             data_faults.warn_if_unscaled("the score is poor", data)
         return scores

@@ -229,6 +229,8 @@ def test_nan_in_validation_arrays_is_refused_before_the_first_epoch():
     with pytest.raises(MsjaxError, match=r"validation: .* first in sample 5"):
         model.fit((x, labels), validation=(spoilt, labels))
     assert model.step == 0
+    with pytest.warns(UserWarning, match="first in sample 5"):
+        model.evaluate((spoilt, labels))
 
 
 def test_a_huge_loss_on_unscaled_pixels_gets_a_warning(rng):
