@@ -34,7 +34,7 @@ def folder(tmp_path, monkeypatch):
     np.savez(tmp_path / "scaled.npz", x=IMAGES / 255, y=LABELS)
     np.savez(tmp_path / "floats.npz", x=np.float32(IMAGES), y=LABELS)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path.parent / "cache"))  # shared by a worker
     return tmp_path
 
 
@@ -56,7 +56,7 @@ def test_train_interrupt_resume_evaluate_export_and_run(folder):
         process.communicate()
     done = msjax.load("out.ms").epoch
     assert (process.returncode, done >= 2) == (130, True)
-    assert os.listdir(folder / "cache" / "msjax")
+    assert os.listdir(folder.parent / "cache" / "msjax")
 
     resumed = command(
         "train", "out.ms", ".", *PREPARE, "-o", "out.ms", "--force", "--validation", "."
@@ -266,7 +266,9 @@ def test_validating_on_the_training_arrays_is_pointed_out(folder):
 
 def test_a_loss_of_nan_fails_in_valid_json(folder):
     np.savez("nan.npz", x=np.full((10, 7), np.nan), y=np.zeros(10, int))
-    result = command("eval", model_path("mlp_bn1d"), "nan.npz", "--json")
+    arguments = "eval", model_path("mlp_bn1d"), "nan.npz", "--json"
+    result = python("-W", "default::UserWarning", "-m", "msjax", *arguments)
+    assert "first in sample 0" in result.stderr
     assert (result.returncode, json.loads(result.stdout)["loss"]) == (1, "NaN")
 
 
