@@ -149,7 +149,8 @@ def _share(validation: list[Path]) -> float | None:
     """The number that was given in place of a file, if one was."""
     if len(validation) != 1 or validation[0].exists():
         return None
-    return float(validation[0].name) if re.fullmatch(r"\d*\.?\d+", str(validation[0])) else None
+    match = re.fullmatch(r"(\d*\.?\d+)(%?)", str(validation[0]))
+    return match and float(match[1]) / (100 if match[2] else 1)
 
 
 def evaluate(

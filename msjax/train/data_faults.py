@@ -60,18 +60,24 @@ def cause_of_divergence(batcher: Batcher, data: Any) -> str:
     )
 
 
-def guessing(batcher: Batcher, data: Any, seen: int, accuracy: float) -> str | None:
+def guessing(
+    batcher: Batcher, data: Any, seen: int, accuracy: float, is_binary: bool
+) -> str | None:
     """Advice for a training of `seen` samples that does no better than its commonest class."""
     position = next((i for i, each in enumerate(batcher.inputs) if each.is_target), -1)
     target = batcher.inputs[position]
     classes = target.classes or (target.shape[-1] if target.spec.dtype.kind == "f" else 0)
+    classes = 2 if is_binary else classes
     if classes < 2 or seen < _SAMPLES_PER_CLASS * classes:
         return None
     if batcher.is_stream(data):
         share, cures = 1 / classes, "shuffle the batches, standardise the inputs"
     else:
         labels = batcher.samples(data)[position]
-        share = _commonest(labels[:: 1 + len(labels) // _SAMPLED_LABELS], classes)
+        labels = labels[:: 1 + len(labels) // _SAMPLED_LABELS]
+        share = (
+            _commonest_answers(labels, target.shape) if is_binary else _commonest(labels, classes)
+        )
         cures = "standardise the inputs"
     if accuracy >= share + min(0.02, share / 5, (1 - share) / 5):
         return None
@@ -88,6 +94,15 @@ def _commonest(labels: np.ndarray, classes: int) -> float:
             return 0
         labels = labels.argmax(-1)
     return float(np.unique_counts(labels).counts.max() / labels.size)
+
+
+def _commonest_answers(labels: np.ndarray, shape: tuple[int, ...]) -> float:
+    """The share that is right if each output always says its commoner answer."""
+    outputs = shape[-1] if len(shape) > 1 else 1
+    if labels.shape[-1] != outputs > 1:  # class indices, which stand for one-hot rows
+        labels = labels[..., None] == np.arange(outputs)
+    yes = (labels > 0.5).reshape(-1, outputs).mean(0)
+    return float(np.maximum(yes, 1 - yes).mean())
 
 
 def _views(batcher: Batcher, data: Any) -> list[tuple[str | None, np.ndarray]]:

@@ -116,6 +116,12 @@ class Feed:
         return Batcher(self.inputs, [axes[tensor] for tensor in self._specs], found.size)
 
     @cached_property
+    def threshold(self) -> float | None:
+        """Under a binary loss, the prediction above which it is a yes."""
+        kinds = (step.kind for step in self._roles.loss_steps)
+        return next((_THRESHOLDS[kind] for kind in kinds if kind in _THRESHOLDS), None)
+
+    @cached_property
     def accuracy(self) -> Callable[[Sequence[Any], Sequence[Any]], Any] | None:
         """From the predictions and the batch to each sample's accuracy, if the graph classifies."""
         if len(self._roles.targets) != 1 or len(self.predictions) != 1:
@@ -125,11 +131,10 @@ class Feed:
         channels_first = shape != target.shape == channels_last(shape)
         shape = target.shape if channels_first else shape
         kinds = [step.kind for step in self._roles.loss_steps]
-        threshold = next((_THRESHOLDS[kind] for kind in kinds if kind in _THRESHOLDS), None)
         labelled = target.classes == shape[-1] and np.prod(target.forms()[1]) == np.prod(shape[:-1])
         axis = self.required_axes.predictions[0]
-        if threshold is not None and target.shape == shape:
-            measure = Accuracy(axis, threshold)
+        if self.threshold is not None and target.shape == shape:
+            measure = Accuracy(axis, self.threshold)
         elif labelled:
             measure = Accuracy(axis, only_one_hot=_CLASS_STEPS.isdisjoint(kinds))
         else:

@@ -35,6 +35,7 @@ class Trainer(NamedTuple):
     evaluate: Callable[[Any], dict[str, float]]
     classifies: bool
     has_rate: bool = False  # whether `Model.learning_rate` is the one that it uses
+    is_binary: bool = False  # whether the accuracy counts a yes or a no for each element
 
 
 @kept_interrupts()
@@ -118,7 +119,7 @@ def fit(
             callback.finish(model)
     if scores := [history[name][-1] for name in ("accuracy", "val_accuracy") if name in history]:
         samples = (model.step - first_step) * batcher.size * trainer.loop.group
-        if advice := data_faults.guessing(batcher, data, samples, max(scores)):
+        if advice := data_faults.guessing(batcher, data, samples, max(scores), trainer.is_binary):
             warnings.warn(advice, stacklevel=5)
     return history
 

@@ -881,3 +881,12 @@ def test_a_table_with_columns_of_several_dtypes_is_read_as_numbers():
     mixed[0, 0] = None
     with pytest.raises(MsjaxError, match="missing values"):
         model.predict(mixed)
+
+
+def test_a_binary_loss_that_only_guesses_gets_a_warning(rng):
+    model, x = load("mlp_bce"), rng.standard_normal((4000, 9))
+    answers = x[:, :3] > [-0.5, 0, 0.5]
+    for targets in answers, x[:, :3].argmax(1):
+        with pytest.warns(UserWarning, match="always guessing one class"):
+            copy.copy(model).fit((0 * x, targets), epochs=2)
+    assert model.fit((x, answers), epochs=2)["accuracy"][-1] > 0.8
