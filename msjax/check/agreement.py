@@ -7,7 +7,7 @@ import numpy as np
 from msjax.check.compare import Comparison
 from msjax.check.differences import Slope
 from msjax.check.problem import Arrays
-from msjax.check.tolerance import Precision, length, magnitude, neighbouring, typical
+from msjax.check.tolerance import Precision, magnitude, neighbouring, typical
 
 
 class Probe(NamedTuple):
@@ -25,9 +25,7 @@ class Probe(NamedTuple):
 class Agreement:
     def __init__(self, probes: list[Probe], precision: Precision) -> None:
         self.got, noises = np.array([probe[:2] for probe in probes]).T
-        self.want = np.array([probe.slope.terms.sum() for probe in probes])
-        sizes = np.array([length(probe.slope.terms) for probe in probes])
-        doubts, per = np.array([(probe.slope.doubt, probe.unit) for probe in probes]).T
+        self.want, sizes, doubts, per = np.array([(*p.slope, p.unit) for p in probes]).T
 
         def beside(share: float) -> np.ndarray:
             return neighbouring(

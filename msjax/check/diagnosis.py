@@ -39,17 +39,19 @@ def explain(
         return finding
     worst = max(comparisons, key=lambda comparison: comparison.wrong[leaf].sum())
     arrays = [np.array(array, np.float64) for array in problem.arrays]
-    terms, doubt = Differences(oracle.value, arrays, worst.cotangents, leaf).at(finding.index)
+    differences = Differences(oracle.value, arrays, worst.cotangents, leaf)
+    value, _, doubt = differences.at(finding.index)
     got, want, bound = (
         float(field[leaf][finding.index]) for field in (worst.got, worst.want, worst.bounds)
     )
-    if abs(terms.sum() - want) > 2 * bound + 20 * (doubt + abs(terms.sum() - got)):
+    if abs(value - want) > 2 * bound + 20 * (doubt + abs(value - got)):
         cause = (
             "finite differences side with the kernel against autodiff: the kernel ignores a "
             "stop_gradient or a custom rule in the reference, or that is a mistake there"
         )
         return dataclasses.replace(finding, verdict=Verdict.INCONCLUSIVE, cause=cause)
 
+    terms = differences.terms(finding.index)
     largest = neighbouring(magnitude(worst.want[leaf]), units(arrays[leaf]), np.max)
     causes = itertools.chain(
         [NO_GRADIENT] * (results[0] is None),

@@ -12,7 +12,7 @@ import numpy as np
 
 from msjax.check.agreement import Agreement, Probe
 from msjax.check.diagnosis import UNSHARED
-from msjax.check.differences import Differences, Slope
+from msjax.check.differences import Differences
 from msjax.check.observed import Observed
 from msjax.check.report import Finding, Verdict
 from msjax.check.tolerance import Precision, length, magnitude, typical
@@ -63,7 +63,7 @@ def stretches(along: Callable[[float], Differences], rng: np.random.Generator) -
 
     def doubt(differences: Differences) -> tuple[float, float]:
         slopes = [differences.at(np.unravel_index(p, usual.origin.shape)) for p in trials]
-        doubts, sizes = np.array([(slope.doubt, length(slope.terms)) for slope in slopes]).T
+        doubts, sizes = np.array([(slope.doubt, slope.size) for slope in slopes]).T
         doubts = np.nan_to_num(doubts[sizes > 0], nan=np.inf)
         return np.quantile(doubts, 0.8, method="lower") if doubts.size else np.inf, typical(
             magnitude(sizes)
@@ -107,12 +107,12 @@ class Gradient:
                     *identity, Verdict.FAIL, float(found.errors[at]), 0, index, *worst
                 )
                 known = dict(zip(positions, probes, strict=True))
-                return self._failed(failure, known, probes[at].slope)
+                return self._failed(failure, known)
         if unshared := self._at_ties(*identity):
             return Outcome(unshared)
         clear = found.sure & ~found.wrong
         if (abs(found.want) <= found.bounds).all():
-            is_unused = not any(probe.slope.terms.any() for probe in probes)
+            is_unused = not any(probe.slope.size for probe in probes)
             zero = Finding(*identity, Verdict.INCONCLUSIVE, cause=_ZERO)
             return Outcome(zero, np.inf, zero_within=found.bounds.max(), is_unused=is_unused)
         if clear.mean() <= 0.5:
@@ -128,7 +128,7 @@ class Gradient:
             self.got[index], self.noise[index], self.differences.at(index), self.units[index]
         )
 
-    def _failed(self, finding: Finding, known: dict[int, Probe], worst: Slope) -> Outcome:
+    def _failed(self, finding: Finding, known: dict[int, Probe]) -> Outcome:
         """With a count of the wrong elements. `known` is in the order of the sample."""
         size = self.got.size
         positions = list(range(size) if size <= WHOLE else known)
@@ -137,7 +137,8 @@ class Gradient:
         if size > WHOLE:  # only those drawn at random stand for the rest
             count += round(found.wrong[_SMALLEST + 2 : SAMPLE].mean() * (size - len(positions)))
         return Outcome(
-            replace(finding, count=count), failure=Failure(positions, found, worst.terms)
+            replace(finding, count=count),
+            failure=Failure(positions, found, self.differences.terms(finding.index)),
         )
 
     def _order(self) -> np.ndarray:
@@ -157,11 +158,11 @@ class Gradient:
         for value in self.rng.permutation(values[counts > 1])[:_GROUPS]:
             tied = origin == value
             step = self.differences.steps[tied][0]
-            terms, doubt = self.differences.along(tied, step)
-            got, want = float(self.got[tied].sum()), float(terms.sum() / step)
-            size = max(length(terms) / step, length(self.got[tied]))
+            slope = self.differences.along(tied, step).over(step)
+            got, want = float(self.got[tied].sum()), float(slope.value)
+            size = max(slope.size, length(self.got[tied]))
             bound = float(max(0.05, 4 * self.precision.of_terms) * size + self.observed.floor)
-            is_smooth = doubt < _FINE * length(terms)
+            is_smooth = slope.doubt < _FINE * slope.size
             if is_smooth and abs(got - want) > bound:
                 index = tuple(map(int, np.argwhere(tied)[0]))
                 cause = f"{UNSHARED} (the values are sums over all that equal {value:.7g})"
@@ -174,7 +175,7 @@ class Gradient:
         """Whether no other step sides with the backward, as one does beside a pole or a kink."""
         got = self.got[index]
         slopes = [self.differences.at(index, stretch) for stretch in _OTHER_STEPS]
-        others = [slope.terms.sum() for slope in slopes]
+        others = [slope.value for slope in slopes]
         # A step across several kinks averages them, and so seems surer than it is.
         if not is_sure and abs(others[0] - got) <= slopes[0].doubt:
             return False

@@ -131,6 +131,9 @@ class Subject(NamedTuple):
         """The gradients as the backward returns them, or as they were recorded."""
         if self.backward is None:
             return self.recorded and self.recorded[1]
+        stores = not (self.forward or isinstance(self.backward, TorchBackward))
+        if stores and isinstance(self.reference, NumpyForward):
+            problem.output_types()  # a layer's backward reads what its last forward stored
         args = problem.arguments([problem.native(array) for array in problem.arrays])
         return self.backward(problem.cotangent(cotangents), *self.residuals(args), *args)
 

@@ -524,3 +524,16 @@ def test_the_many_small_kinks_of_a_sort_raise_no_alarm(rng):
 
     assert check_gradient(loss, (x,), backward=partial(backward, 1)).ok
     assert check_gradient(loss, (x,), backward=partial(backward, 1.02)).verdict == "fail"
+
+
+def test_a_backward_reads_what_the_forward_stored_for_its_own_arguments():
+    stored = {}
+
+    def forward(x):
+        stored["y"] = np.tanh(x)
+        return stored["y"]
+
+    def backward(dy, x):
+        return dy * (1 - stored["y"] ** 2)
+
+    assert check_gradient(numpy_forward(forward), (np.float64(X),), backward=backward, edges=True)
