@@ -60,7 +60,7 @@ def inspect(
     if not brief:
         say()
         show_table(
-            ("#", "name", "primitive", "inputs", "outputs", "attributes"),
+            ("#", "name", "primitive", "inputs", "outputs", "variables", "attributes"),
             map(_node_row, enumerate(found["nodes"])),
         )
     if found["unsupported"]:
@@ -92,4 +92,5 @@ def _node_row(numbered: tuple[int, dict[str, Any]]) -> tuple[Any, ...]:
     shapes = (
         " ".join(str(s).replace(" ", "") for s in node[side]) for side in ("inputs", "outputs")
     )
-    return index, str(node["name"]).rpartition("/")[2], node["primitive"], *shapes, attributes
+    name, variables = str(node["name"]).rpartition("/")[2], " ".join(map(str, node["variables"]))
+    return index, name, node["primitive"], *shapes, variables, attributes

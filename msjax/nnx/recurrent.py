@@ -197,8 +197,8 @@ class LSTM(nnx.Module):
                 raise ArgumentError(
                     f"the state's h and c must start with the axes {leading}, got {part.shape}; "
                     f"x has {len(x)} steps and the batch axes {batch}"
-                    + ", and lengths go by keyword"
-                    * (part.ndim == len(batch))
+                    + ", and lengths go by keyword" * (part.ndim == len(batch))
+                    + "; one step keeps its time axis" * (part.ndim == len(batch) + 3)
                 )
 
         def merged(array: Array) -> Array:

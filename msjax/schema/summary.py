@@ -41,6 +41,7 @@ def summarise(file: MetaGraph, supported: Container[str]) -> dict[str, Any]:
         return {"name": tensor.name, "dtype": str(dtype), "shape": list(tensor.shape)}
 
     weights = [i for i, t in enumerate(tensors) if not t.is_quantised and t.is_weight]
+    is_weight = set(weights)
     known_rate = (
         rates and rates[0].data and rates[0].data_type in DTYPES and not rates[0].is_quantised
     )
@@ -58,6 +59,7 @@ def summarise(file: MetaGraph, supported: Container[str]) -> dict[str, Any]:
             {
                 "name": node.name,
                 "primitive": primitive.name,
+                "variables": [tensors[i].name for i in node.inputs or () if i in is_weight],
                 "attributes": _plain(primitive.explicit()),
                 "inputs": [list(tensors[i].shape) for i in node.inputs or ()],
                 "outputs": [list(tensors[i].shape) for i in node.outputs or ()],

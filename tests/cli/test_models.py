@@ -140,6 +140,8 @@ def test_inspect_shows_the_network_alone():
     assert len(found["inputs"]) == 1
     kinds = {node["primitive"] for node in found["nodes"]}
     assert {"Resize", "Conv2DFusion"} <= kinds
+    used = {*node["variables"] for node in found["nodes"]}
+    assert used == {each["name"] for each in found["variables"]}
     assert not any("Grad" in kind or "Backprop" in kind for kind in kinds)
 
 
