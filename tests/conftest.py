@@ -39,8 +39,9 @@ def torch():
 
 
 @pytest.fixture
-def quick_compile():
+def quick_compile(monkeypatch):
     """Skips machine-code optimisation, for tests that are about tracing and not about kernels."""
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # for subprocesses
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)

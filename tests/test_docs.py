@@ -44,6 +44,7 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+@pytest.mark.usefixtures("quick_compile")
 def test_the_python_runs(tmp_path, page):
     code = "\n".join(blocks(page, "python"))
     if "flax" in code:

@@ -16,6 +16,8 @@ from msjax.schema.summary import summarise
 from msjax.train.files import prepare_images, read_arrays
 from tests.helpers import Builder, assert_close, model_path, python
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 LENET = model_path("lenet_momentum")
 IMAGES = np.random.default_rng(0).integers(256, size=(20, 24, 16), dtype=np.uint8)
 LABELS = np.arange(20, dtype=np.uint8) % 10

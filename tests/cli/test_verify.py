@@ -8,6 +8,8 @@ from msjax import ops
 from msjax.cli import app
 from tests.helpers import python
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 
 def verify(*arguments):
     return CliRunner().invoke(app, ["verify", *arguments])

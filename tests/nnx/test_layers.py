@@ -187,7 +187,8 @@ def test_an_imported_file_trains_as_its_own_nodes_do(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["flax_models", "flax_linen", "flax_fine_tune"])
-def test_examples(name):
+def test_examples(name, monkeypatch):
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")  # these train for real
     result = python(ROOT / "examples" / f"{name}.py")
     assert min(map(int, re.findall(r"(\d+)%", result.stdout)), default=0) >= 90, result.stderr
     assert result.returncode == 0, result.stderr

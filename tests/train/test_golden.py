@@ -20,6 +20,7 @@ from tests.helpers import (
 
 
 @pytest.mark.parametrize("name", [n for n in MODEL_NAMES if about(MODELS / n)["deterministic"]])
+@pytest.mark.usefixtures("quick_compile")
 def test_three_steps(name):
     model, want, tolerance = (
         msjax.load(model_path(name)),
@@ -33,6 +34,7 @@ def test_three_steps(name):
 
 
 @pytest.mark.parametrize("name", [n for n in MODEL_NAMES if (MODELS / n / "infer.ms").exists()])
+@pytest.mark.usefixtures("quick_compile")
 def test_both_kinds_of_file_predict(name):
     with np.load(MODELS / name / "infer.npz") as want:
         for file in "infer.ms", "model.ms":

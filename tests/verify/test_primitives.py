@@ -6,6 +6,9 @@ import pytest
 from msjax import verify
 from msjax.populate import REGISTRY, populate
 
+# `.ci/run` also runs `msjax verify`, fully optimised.
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
 
 @pytest.mark.parametrize("name", verify.select())
 def test_primitive(name):
