@@ -184,7 +184,8 @@ def type_mismatches(problem: Problem, gradients: Sequence[np.ndarray | None]) ->
 def _finding(problem: Problem, leaf: int, comparisons: list[Comparison]) -> Finding:
     array = problem.arrays[leaf]
     identity = problem.names[leaf], array.shape, str(array.dtype)
-    error = max(_relative_error(comparison, leaf, units(array)) for comparison in comparisons)
+    per = units(array)
+    error = max(_relative_error(comparison, leaf, per) for comparison in comparisons)
     for verdict, field in (
         (Verdict.FAIL, "wrong"),
         (Verdict.NOT_FINITE, "undefined"),

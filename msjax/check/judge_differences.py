@@ -66,7 +66,7 @@ def judge_by_differences(
         dtypes = [a.dtype for a in (*problem.arrays, *outputs, *gradients) if a is not None]
         # A difference keeps at most two thirds of the forward's digits.
         precision = Precision.of(dtypes, least=min(forward.epsilon ** (5 / 8), SINGLE))
-        observed = Observed(problem, backward, cotangents, precision, rng, is_recorded)
+        observed = Observed(problem, backward, cotangents, gradients, precision, rng, is_recorded)
         leaves = (leaf for leaf, array in enumerate(problem.arrays) if array.size)
         outcomes = [_judged(forward, observed, leaf, rng) for leaf in leaves]
     is_narrow = any(array.dtype != "float64" for array in forward.arrays)

@@ -30,14 +30,15 @@ class Observed:
         problem: Problem,
         backward: Backward,
         cotangents: Arrays,
+        results: Sequence[np.ndarray | None],
         precision: Precision,
         rng: np.random.Generator,
         is_recorded: bool,
     ) -> None:
         self.problem, self.cotangents, self.precision = problem, cotangents, precision
         self._backward, self._is_recorded = backward, is_recorded
-        self.results = backward(problem, cotangents)
-        self.gots = [np.asarray(got, np.float64) for got in dense(problem.arrays, self.results)]
+        self.results = results
+        self.gots = [np.asarray(got, np.float64) for got in dense(problem.arrays, results)]
         self.units = list(map(units, problem.arrays))
         self.largest = _largest_beside(self.gots, self.units)
         share = Precision.of([precision.dtype], least=SINGLE).of_terms

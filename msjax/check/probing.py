@@ -65,9 +65,8 @@ def stretches(along: Callable[[float], Differences], rng: np.random.Generator) -
         slopes = [differences.at(np.unravel_index(p, usual.origin.shape)) for p in trials]
         doubts, sizes = np.array([(slope.doubt, slope.size) for slope in slopes]).T
         doubts = np.nan_to_num(doubts[sizes > 0], nan=np.inf)
-        return np.quantile(doubts, 0.8, method="lower") if doubts.size else np.inf, typical(
-            magnitude(sizes)
-        )
+        high = np.quantile(doubts, 0.8, method="lower") if doubts.size else np.inf
+        return high, typical(magnitude(sizes))
 
     first, size = doubt(usual)
     if size and first > _FINE * size:
