@@ -12,6 +12,7 @@ from msjax.graph.export import inference_file
 from msjax.graph.folding import Draft
 from msjax.graph.graph import Graph
 from msjax.graph.program import Program
+from msjax.graph.single_lstm import unpair
 from msjax.graph.steps import Step
 from msjax.populate.lstm_layout import STATE_POSITIONS
 from msjax.schema import MetaGraph
@@ -51,6 +52,7 @@ def _rewritten(graph: Graph, axes: BatchAxes, size: int) -> MetaGraph:
         like = inputs[position]
         inputs[position] = draft.add_constant(like, value, graph.tensors[like].name or "")
         draft.nodes[step.node] = draft.nodes[step.node]._replace(inputs=tuple(inputs))
+    unpair(draft)
     return graph.file._replace(nodes=tuple(draft.nodes), tensors=tuple(draft.tensors.values()))
 
 

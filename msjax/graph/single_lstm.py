@@ -11,6 +11,8 @@ from msjax.graph.folding import Draft
 from msjax.populate.lstm_layout import STATE_POSITIONS
 from msjax.schema import Primitive
 
+_PAIR = "/pair"  # ends the name of each tensor that holds both copies
+
 
 def paired_up(draft: Draft, node: Any, read: set[int]) -> list[Any]:
     """In every sequence and state, the samples lie along the last axis but one."""
@@ -23,7 +25,7 @@ def paired_up(draft: Draft, node: Any, read: set[int]) -> list[Any]:
     def doubled(tensor: int) -> int:
         stored = draft.tensors[tensor]
         dims = *stored.shape[:-2], 2, stored.shape[-1]
-        return draft.add(stored._replace(name=f"{stored.name}/pair", dims=dims))
+        return draft.add(stored._replace(name=f"{stored.name}{_PAIR}", dims=dims))
 
     def part(primitive: Primitive, sources: tuple[int, ...], made: int) -> Any:
         name = f"{node.name}/{len(before) + len(after)}"
@@ -46,3 +48,27 @@ def paired_up(draft: Draft, node: Any, read: set[int]) -> list[Any]:
             )
             after.append(part(Primitive("Gather"), (outputs[position], first, axis), single))
     return [*before, node._replace(inputs=tuple(inputs), outputs=tuple(outputs)), *after]
+
+
+def unpair(draft: Draft) -> None:
+    """Take out the nodes that `paired_up` added, for a graph that gets more samples."""
+
+    def is_pair(tensor: int) -> bool:
+        return (draft.tensors[tensor].name or "").endswith(_PAIR)
+
+    single: dict[int, int] = {}
+    kept = []
+    for node in draft.nodes:
+        if node.primitive.name == "Concat" and is_pair(node.outputs[0]):
+            single[node.outputs[0]] = node.inputs[0]
+        elif node.primitive.name == "Gather" and is_pair(node.inputs[0]):
+            single[node.inputs[0]] = node.outputs[0]
+        else:
+            kept.append(node)
+    draft.nodes = [
+        node._replace(
+            inputs=tuple(single.get(tensor, tensor) for tensor in node.inputs),
+            outputs=tuple(single.get(tensor, tensor) for tensor in node.outputs),
+        )
+        for node in kept
+    ]

@@ -53,6 +53,16 @@ def test_an_export_can_have_another_batch_size(tmp_path, rng, name, size):
     assert_close(got, model.predict(x), 1e-4)
 
 
+@pytest.mark.parametrize("name", ["text_lstm", "lstm_raw_bidir"])
+def test_an_lstm_exported_for_one_sample_can_get_its_batch_back(tmp_path, name):
+    model, (x, _) = msjax.load(model_path(name)), golden_batches(name)[0]
+    path, size = tmp_path / "export", x.shape[name == "lstm_raw_bidir"]
+    model.save(path, inference=True, batch_size=1)
+    msjax.load(path).save(path, inference=True, batch_size=size)
+    got = run_in_lite(tmp_path, {name: (path.read_bytes(), [x])})[name]
+    assert_close(got, model.predict(x), 1e-4)
+
+
 def test_a_batch_size_that_cannot_change_is_refused(tmp_path):
     graph = Builder()
     by_position = graph.constant(np.arange(4.0).reshape(4, 1))
