@@ -36,7 +36,7 @@ class Observed:
         is_recorded: bool,
     ) -> None:
         self.problem, self.cotangents, self.precision = problem, cotangents, precision
-        self._backward, self._is_recorded = backward, is_recorded
+        self._backward, self.is_recorded = backward, is_recorded
         self.results = results
         self.gots = [np.asarray(got, np.float64) for got in dense(problem.arrays, results)]
         self.units = list(map(units, problem.arrays))
@@ -60,14 +60,14 @@ class Observed:
     def ignores_cotangent(self, leaf: int) -> bool:
         got = self.gots[leaf]
         is_constant = all(np.array_equal(other[leaf], got) for other in self._scaled)
-        return is_constant and bool(got.any()) and not self._is_recorded
+        return is_constant and bool(got.any()) and not self.is_recorded
 
     def _run(self, problem: Problem, cotangents: Arrays) -> Arrays:
         return dense(self.gots, self._backward(problem, cotangents))
 
     def _noises(self, rng: np.random.Generator) -> Arrays:
         noises = _rounding(self.gots, self._scaled, self.precision, self.floor)
-        if self._is_recorded:  # its rounding cannot be measured
+        if self.is_recorded:  # its rounding cannot be measured
             pairs = zip(noises, self.largest, strict=True)
             return [np.minimum(noise, self.precision.of_inputs * size) for noise, size in pairs]
         for near in _nudged(self.problem, rng):

@@ -186,6 +186,8 @@ class Gradient:
 
     def _agrees_on_average(self, index: Any, want: float, bound: float) -> bool:
         """A step averages over many small kinks, as of a sort. So try the backward along it."""
+        if self.observed.is_recorded:
+            return False
         offsets = np.linspace(-2, 2, 129)[1::2]
         values = self.differences.origin[index] + offsets * self.differences.steps[index]
         along = np.array([self.observed.at(self.leaf, index, value) for value in values])

@@ -123,7 +123,10 @@ class Subject(NamedTuple):
         function = problem.flat(self.candidate or self.reference)
         outputs, pull = jax.vjp(function, *map(jnp.asarray, problem.arrays))
         if [o.shape for o in outputs] != [c.shape for c in cotangents]:
-            raise MalformedGradients("the candidate's outputs are not shaped like the reference's")
+            raise MalformedGradients(
+                "the candidate's outputs are not shaped like the reference's; "
+                "a function that gives the gradient goes in as backward"
+            )
         pairs = zip(cotangents, outputs, strict=True)
         return list(map(np.asarray, pull([c.astype(o.dtype) for c, o in pairs])))
 
@@ -212,6 +215,8 @@ class Subject(NamedTuple):
             return report
         note = "the forward results differ from the reference's"
         note += ", although the gradients agree" if report.ok else " too, so look there first"
+        if self.candidate and not report.ok:
+            note += "; a function that gives the gradient goes in as backward"
         return report.with_note(Caveat(note))
 
     def own_outputs(self, problem: Problem) -> Arrays:

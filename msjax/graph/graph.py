@@ -18,9 +18,20 @@ from msjax.populate import Result
 from msjax.populate.optimizer import OPTIMIZERS
 from msjax.schema import MetaGraph, TensorSpec
 from msjax.schema.file import MAX_TENSOR_ELEMENTS
+from msjax.schema.primitive import suggestion
 from msjax.schema.records import DTYPES, dtype_of
 
 _MAX_STATIC_ELEMENTS = 1 << 20
+
+
+class UnknownVariable(ArgumentError, KeyError):
+    """No variable has that name."""
+
+    __str__ = ArgumentError.__str__
+
+    @classmethod
+    def among(cls, known: Iterable[str], name: str) -> UnknownVariable:
+        return cls(f"no variable is named {name!r}{suggestion(name, known)}")
 
 
 class Graph:

@@ -18,13 +18,13 @@ from msjax.errors import ArgumentError, DataError
 from msjax.graph import Graph, Program, export, precision
 from msjax.graph.batch_axes import find_batch_axes
 from msjax.graph.batch_size import with_batch_size
+from msjax.graph.graph import UnknownVariable
 from msjax.graph.roles import index_bounds, indexed_table, network_variables, node_outputs
 from msjax.graph.steps import needed_for
 from msjax.graph.values import cast, refuse_byte_images, require_within
 from msjax.nnx._grouping import in_groups
 from msjax.ops._sharding import call_sharded
 from msjax.schema.file import Source
-from msjax.schema.primitive import suggestion
 
 
 def load(
@@ -81,6 +81,11 @@ class _Variables(nnx.Dict):
     """Prints shapes, as a layer does, where `nnx.Dict` prints every value."""
 
     __nnx_repr__ = nnx.Module.__nnx_repr__
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in vars(self):
+            raise UnknownVariable.among(self, name)
+        return super().__getitem__(name)
 
 
 class Imported(nnx.Module):
@@ -185,7 +190,7 @@ class Imported(nnx.Module):
         known = self.program.graph.variables
         for name in names:
             if name not in known:
-                raise ArgumentError(f"the file has no variable {name!r}{suggestion(name, known)}")
+                raise UnknownVariable.among(known, name)
             if not isinstance(self.variables[name], nnx.Variable):
                 raise ArgumentError(
                     f"{name!r} was replaced by a bare array, which would not train; "
@@ -205,6 +210,8 @@ class Imported(nnx.Module):
             if (table := self.program.tables[tensor]) is not None:
                 rows = variables.get(graph.names.get(table, ""), graph.tensors[table])
                 require_within(spec.name, x, index_bounds(rows))
+        elif jnp.issubdtype(x.dtype, jnp.floating):  # a fraction would be cut off unseen
+            raise DataError(f"input {spec.name!r} takes {spec.dtype}, got {x.dtype}; use astype")
         return jnp.asarray(x).astype(jax.dtypes.canonicalize_dtype(spec.dtype))
 
     def save(

@@ -98,6 +98,10 @@ class FineTuning:
     def _mean_loss(self, predictions: Any, targets: Array) -> Array:
         try:
             return jnp.mean(self.loss(predictions, targets))
+        except jax.errors.JAXTypeError as error:
+            raise ArgumentError(
+                "the loss must be JAX code: use jax.numpy for NumPy, and jnp.where for an `if`"
+            ) from error
         except Exception as error:
             error.add_note(
                 "The loss, which must be JAX code, got predictions of shape "

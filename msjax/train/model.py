@@ -114,6 +114,9 @@ class Model:
     def __deepcopy__(self, memo: Any) -> Model:
         return self.__copy__()
 
+    def __call__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("a Model is no function: call `predict`, or for Flax use `msjax.nnx.load`")
+
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Model cannot be pickled; use `save` and `msjax.load`")
 

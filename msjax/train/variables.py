@@ -7,14 +7,8 @@ import jax
 import numpy as np
 
 from msjax.errors import ArgumentError
-from msjax.schema.primitive import suggestion
+from msjax.graph.graph import UnknownVariable
 lazy from msjax.train.model import Model
-
-
-class UnknownVariable(ArgumentError, KeyError):
-    """No variable has that name."""
-
-    __str__ = ArgumentError.__str__
 
 
 class Variables(Mapping[str, np.ndarray]):
@@ -57,5 +51,5 @@ class Variables(Mapping[str, np.ndarray]):
 
     def _current(self, name: str) -> jax.Array:
         if name not in self._names:
-            raise UnknownVariable(f"no variable is named {name!r}{suggestion(name, self._names)}")
+            raise UnknownVariable.among(self._names, name)
         return self._model.state.variables[name]

@@ -330,6 +330,7 @@ def test_notes_on_a_passing_gradient():
         check_gradient(lambda x: jax.nn.relu(x) * jax.nn.softplus(x), (X,))
     shifted = check_gradient(jnp.sin, (X,), candidate=lambda x: jnp.sin(x) + 1)
     assert "forward results differ" in str(shifted)
+    assert "goes in as backward" in str(check_gradient(jnp.sin, (X,), candidate=jnp.cos))
     mixed = check_gradient(jnp.multiply, (X, jnp.bfloat16(X)), candidate=jnp.multiply)
     assert "those of bfloat16" in str(mixed)
 

@@ -202,6 +202,8 @@ def test_a_call_in_the_style_of_gradcheck_is_refused(torch):
     for function, x in (Square.apply, X), (lambda x: Square.apply(x), torch.tensor(X)):
         with pytest.raises(MsjaxError, match=r"backward=torch_backward"):
             check_gradient(function, (x,))
+    with pytest.raises(MsjaxError, match="wrap it in torch_backward"):
+        check_gradient(jnp.square, (X,), backward=Square.apply)
 
 
 def test_a_forward_that_is_random_or_not_finite_is_named(rng):

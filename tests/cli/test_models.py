@@ -309,6 +309,9 @@ def test_inspect_knows_the_loss_and_the_rate(name, loss):
     assert (found["losses"], found["learning_rate"]) == ([loss], rate)
 
 
-def test_validation_takes_a_share(folder):
-    result = command("train", LENET, ".", *PREPARE, "-o", "out.ms", "--validation", "0.2")
-    assert (result.returncode, "val_loss" in result.stderr) == (0, True)
+def test_validation_takes_a_share_and_a_steep_decay_is_pointed_out(folder):
+    options = "--validation", "20%", "--decay", "1e-4"
+    result = command("train", LENET, ".", *PREPARE, "-o", "out.ms", *options)
+    assert result.returncode == 0
+    assert "val_loss" in result.stderr
+    assert "no weight decay" in result.stderr

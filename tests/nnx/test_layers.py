@@ -74,6 +74,8 @@ def test_a_loaded_module_refuses_ids_that_are_none():
     for value, message in (99, "from -30 to 29"), (1.7, "cannot hold"):
         with pytest.raises(MsjaxError, match=message):
             module(np.full((1, 7), value))
+    with pytest.raises(MsjaxError, match="takes int32, got float32"):
+        jax.jit(lambda x: module(x))(np.full((1, 7), 1.7))
 
 
 def test_batch_norm_has_the_dtype_of_flax():
@@ -210,6 +212,10 @@ def test_mistakes_are_named():
     for call, message in (
         (lambda: layers.accelerate(nnx.Conv), "takes an instance"),
         (lambda: layers.accelerate("lenet.ms"), "takes an nnx.Module"),
+        (lambda: layers.load(model_path("mlp_bce")).variables["0.wieght"], "mean '0.weight'"),
+        (lambda: layers.LSTM(3, 4, rngs=rngs)(x[0], (jnp.ones((1, 5, 4)),) * 2), "its time axis"),
+        (lambda: ops.softmax_cross_entropy(x, x[..., 0]), "use sparse_softmax"),
+        (lambda: ops.sparse_softmax_cross_entropy(x, x), "for rows, use softmax"),
         (lambda: layers.LSTM(4, 4, rngs=rngs)(x), "in_features=4"),
         (lambda: layers.ConvTranspose(4, 4, 2, rngs=rngs)(x), "in_features=4"),
         (lambda: layers.LayerNorm(4, rngs=rngs)(x), "num_features=4"),
@@ -410,6 +416,8 @@ def test_mistakes_in_layout_and_in_wiring_are_named():
     module.variables["0.weight"].set_value(jnp.ones((5, 5, 1, 4)))
     with pytest.raises(MsjaxError, match=r"'0.weight' has shape .* in place of \(4, 5, 5, 1\)"):
         module(jnp.ones((8, 28, 20, 1)))
+    with pytest.raises(TypeError, match=r"use `msjax\.nnx\.load`"):
+        nnx.Sequential(msjax.load(model_path("mlp_bce")))(jnp.ones((2, 3)))
     with pytest.raises(AttributeError, match="is no cell"):
         nnx.RNN(layers.LSTM(3, 4, rngs=nnx.Rngs(0)))(jnp.ones((2, 5, 3)))
     with pytest.raises(TypeError, match=r"max_pool2d\(x, .*stride, .*'strides'"):
@@ -486,3 +494,22 @@ def test_eval_leaves_a_freshly_loaded_module_as_it_is():
     first, second = (layers.load(model_path("mlp_bn1d")) for _ in range(2))
     first.eval()
     assert jax.tree.structure(first) == jax.tree.structure(second)
+
+
+def test_flaxs_kernels_go_into_a_file_as_the_manual_says(rng):
+    rngs, module = nnx.Rngs(0), layers.load(model_path("lenet_momentum"), outputs="MatMul-op13")
+    first = nnx.Conv(1, 4, (5, 5), padding="VALID", rngs=rngs)
+    second, dense = (
+        nnx.Conv(4, 8, (5, 3), padding="VALID", rngs=rngs),
+        nnx.Linear(96, 32, rngs=rngs),
+    )
+    for name, value in {
+        "0.weight": first.kernel[...].transpose(3, 0, 1, 2),
+        "3.weight": second.kernel[...].transpose(3, 0, 1, 2),
+        "3.bias": second.bias[...],
+        "7.weight": dense.kernel[...].reshape(4, 3, 8, -1).transpose(3, 2, 0, 1).reshape(-1, 96),
+    }.items():
+        module.variables[name].set_value(value)
+    x, pool = normal(rng, 8, 28, 20, 1), layers.MaxPool((2, 2))
+    features = nnx.Sequential(first, nnx.relu, pool, second, nnx.relu, pool)(x)
+    assert_close(module(x), dense(features.reshape(8, -1)), 1e-4)
