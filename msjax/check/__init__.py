@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 
 from msjax.check import calling, stress
 from msjax.check.numpy_forward import numpy_forward
@@ -135,6 +136,8 @@ def _check(
 ) -> Report:
     with calling.errors_explained(subject):
         report = check(subject)
+    if report.oracle == "differences" and report.verdict is Verdict.INCONCLUSIVE:
+        report = stress.off_the_kinks(subject, report, check)
     notes = list(calling.mistakes(subject, report, check)) if report.verdict is Verdict.FAIL else []
     subject = subject._replace(by_differences=report.oracle == "differences")
     if report.ok:
@@ -154,6 +157,7 @@ def _check(
     return dataclasses.replace(report, notes=(*report.notes, *notes))
 
 
+@np.errstate(all="ignore")  # the infinities are ours, so they must not warn in the user's code
 def _check_variant(label: str, variant: Subject, check: Callable[[Subject], Report]) -> Report:
     try:
         return check(variant)

@@ -181,7 +181,10 @@ def _wrong_order(subject: Subject) -> Iterator[str]:
     elif subject.forward and not _takes(subject.backward, len(passed)):
         yield f"{call}; if the residuals are enough, end its parameters with *_"
     elif not _takes(subject.backward, len(passed)):
-        yield f"{call}; if it takes a cache from the forward, see forward="
+        yield (
+            f"{call}; wrap a layer's as `lambda dy, *_: layer.backward(dy)`, and "
+            "if it takes a cache from the forward, see forward="
+        )
 
 
 def _takes(function: Callable[..., Any], count: int) -> bool:

@@ -21,7 +21,9 @@ SAMPLE, _GROUPS, _SUSPECTS, _SMALLEST = 400, 64, 3, 16
 WHOLE = 2000  # up to this size, a gradient that fails is measured in every element
 _FINE = 1e-3  # the relative error that a pass is expected to rule out
 _OTHER_STEPS, _SHORTER = (1 / 8, 1 / 64, 8), (2**-4, 2**-8, 2**-12)
-_ZERO = "the forward does not change with this argument beyond its rounding, so zeros would pass"
+_ZERO = (
+    "zeros would pass: the forward is flat in this argument, or rounding or a kink hides its slope"
+)
 _BLURRED = (
     "kinks or rounding hide the slope: add a little noise to break any ties, or try float64, "
     "a smaller shape, or the forward without its last sum"

@@ -149,7 +149,8 @@ class Report:
         head = (
             f"{self.name}: {self.verdict.upper()} (seed {self.seed}, cotangents: {self.cotangents})"
         )
-        body = [*(*finding.lines() for finding in self.findings), *self.notes]
+        notes = ("warning: " * isinstance(note, Caveat) + note for note in self.notes)
+        body = [*(*finding.lines() for finding in self.findings), *notes]
         return "\n  ".join([head, *body])
 
 

@@ -1,7 +1,8 @@
-"""Harder variants of a check: edge inputs, JAX's transformations, and smaller shapes."""
+"""Harder variants of a check: edge or nearby inputs, JAX's transformations, and smaller shapes."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from msjax.check.cotangents import random_cotangents
-from msjax.check.problem import Arrays, Problem, is_float
-from msjax.check.report import Report, Verdict
+from msjax.check.differences import scales
+from msjax.check.problem import Arrays, Problem, copy_with_strides, is_float
+from msjax.check.report import Caveat, Report, Verdict
 from msjax.check.rewrite import without_rules
 from msjax.check.subject import Subject
 from msjax.check.tolerance import magnitude, typical
@@ -31,6 +33,24 @@ def variants(
                 yield label, subject._replace(args=problem.with_arrays(arrays).args)
     if under:
         yield from _transformed(subject, problem.narrowed(), under, seed)
+
+
+def off_the_kinks(subject: Subject, report: Report, check: Callable[[Subject], Report]) -> Report:
+    """Differences show no slope at a kink, as for a zero bias before a ReLU. So move off it."""
+    unclear = [each.name for each in report.findings if each.verdict is Verdict.INCONCLUSIVE]
+    if not unclear or subject.recorded:
+        return report
+    problem, rng = subject.problem(), np.random.default_rng(report.seed)
+    moved = list(map(copy_with_strides, problem.arrays))
+    for name, array in zip(problem.names, moved, strict=True):
+        if name in unclear:  # upwards, since a domain may end at zero
+            array[...] = array + scales(array) * rng.uniform(0.02, 0.05, array.shape)
+    with suppress(Exception):  # outside the domain
+        other = check(subject._replace(args=problem.with_arrays(moved).args))
+        if other.verdict in (Verdict.PASS, Verdict.FAIL):
+            note = f"no clear slope in {', '.join(unclear)}, as at a kink"
+            return other.with_note(Caveat(f"{note}: this report is for slightly larger values"))
+    return report
 
 
 def concluded(label: str, report: Report) -> Report:

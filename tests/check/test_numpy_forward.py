@@ -67,7 +67,7 @@ def test_a_failure_shrinks_and_a_flat_forward_is_named():
         check_gradient(numpy_forward(in_place), (X,), candidate=jnp.cos, shrink=True)
     )
     flat = check_gradient(numpy_forward(np.sign), (X,), backward=lambda dy, x: 0 * x)
-    assert "does not change with this argument" in str(flat)
+    assert "flat in this argument" in str(flat)
 
 
 @pytest.mark.parametrize("options", [{}, {"candidate": jnp.sin, "under": ["jit"]}])
@@ -539,3 +539,16 @@ def test_a_backward_reads_what_the_forward_stored_for_its_own_arguments():
         return dy * (1 - stored["y"] ** 2)
 
     assert check_gradient(numpy_forward(forward), (np.float64(X),), backward=backward, edges=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.1, "fail"), (-100, "fail")])
+def test_a_zero_bias_before_a_relu_is_judged_beside_its_kink(rng, dtype, factor, verdict):
+    x = rng.standard_normal((8, 3)).astype(dtype)
+    x[:4] = 0
+    report = check_gradient(
+        numpy_forward(lambda b: np.maximum(x + b, 0)),
+        (np.zeros(3, dtype),),
+        backward=lambda dy, b: factor * (dy * (x + b > 0)).sum(0),
+    )
+    assert (report.verdict, "warning: no clear slope in b" in str(report)) == (verdict, True)
