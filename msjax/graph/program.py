@@ -16,6 +16,7 @@ from msjax.graph.graph import Graph
 from msjax.graph.roles import find_roles, stored_activations
 from msjax.graph.steps import Step, differentiable, downstream, needed_for
 from msjax.populate.optimizer import OPTIMIZERS, position_of
+from msjax.schema import TensorSpec
 
 Variables = Mapping[str, Array]
 
@@ -140,6 +141,18 @@ class Program:
     def predict(self, variables: Variables, data: Sequence[Array]) -> list[Array]:
         """The predictions in eval mode, from the inputs that are not targets."""
         return self.forward(variables, data)[0]
+
+    def prediction_specs(self, variables: Variables) -> tuple[TensorSpec, ...]:
+        """What `predict` returns. It is traced, since the sizes that a file stores can be stale."""
+        specs = list(map(self.graph.spec, self.roles.data))
+        stored = tuple(map(self.graph.spec, self.roles.predictions))
+        if any(spec.shape is None or -1 in spec.shape for spec in specs):
+            return stored
+        data = [jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in specs]
+        outputs = jax.eval_shape(self.predict, variables, data)
+        return tuple(
+            TensorSpec(o.shape, o.dtype, name=s.name) for o, s in zip(outputs, stored, strict=True)
+        )
 
     def forward(
         self,

@@ -124,6 +124,11 @@ class Imported(nnx.Module):
         """The data inputs, with their names, and their shapes at the file's batch size."""
         return tuple(map(self.program.graph.spec, self.program.roles.data))
 
+    @property
+    def predictions(self) -> tuple[schema.TensorSpec, ...]:
+        """What a call returns, with the shapes at the file's batch size."""
+        return self.program.prediction_specs(self._values())
+
     def set_view(
         self, deterministic: bool | None = None, use_running_average: bool | None = None
     ) -> None:

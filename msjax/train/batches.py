@@ -58,6 +58,11 @@ class Batcher:
     def __init__(self, inputs: Sequence[Input], axes: Sequence[Axis], size: int) -> None:
         self.inputs, self.axes, self.size = inputs, axes, size
 
+    @property
+    def target(self) -> int:
+        """The position of the input that holds the targets."""
+        return next((i for i, each in enumerate(self.inputs) if each.is_target), -1)
+
     def with_target(self, target: Input, axis: Axis) -> Batcher:
         return Batcher([*self.inputs, target], [*self.axes, axis], self.size)
 

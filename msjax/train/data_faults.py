@@ -64,26 +64,25 @@ def guessing(
     batcher: Batcher, data: Any, seen: int, accuracy: float, is_binary: bool
 ) -> str | None:
     """Advice for a training of `seen` samples that does no better than its commonest class."""
-    position = next((i for i, each in enumerate(batcher.inputs) if each.is_target), -1)
-    target = batcher.inputs[position]
+    target = batcher.inputs[batcher.target]
     classes = target.classes or (target.shape[-1] if target.spec.dtype.kind == "f" else 0)
     classes = 2 if is_binary else classes
     if classes < 2 or seen < _SAMPLES_PER_CLASS * classes:
         return None
     if batcher.is_stream(data):
-        share, cures = 1 / classes, "shuffle the batches, standardise the inputs"
+        share = 1 / classes
     else:
-        labels = batcher.samples(data)[position]
+        labels = batcher.samples(data)[batcher.target]
         labels = labels[:: 1 + len(labels) // _SAMPLED_LABELS]
         share = (
             _commonest_answers(labels, target.shape) if is_binary else _commonest(labels, classes)
         )
-        cures = "standardise the inputs"
     if accuracy >= share + min(0.02, share / 5, (1 - share) / 5):
         return None
     return (
-        f"an accuracy of {accuracy:.2f} is no better than always guessing one class: {cures}, "
-        "try another learning rate (most often a lower one), and check the labels"
+        f"an accuracy of {accuracy:.2f} is little or no better than always guessing one class "
+        f"({share:.2f}): standardise the inputs, try another learning rate (most often a lower "
+        "one), and check the labels"
     )
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import jax
 import numpy as np
 
 from msjax.errors import ArgumentError, DataError
@@ -55,16 +54,7 @@ class Feed:
 
     @cached_property
     def predictions(self) -> tuple[TensorSpec, ...]:
-        """As computed, since the sizes that a file stores can be stale."""
-        specs = [self._specs[tensor] for tensor in self._roles.data]
-        stored = [self._graph.spec(tensor) for tensor in self._roles.predictions]
-        if any(spec.shape is None or -1 in spec.shape for spec in specs):
-            return tuple(stored)
-        data = [jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in specs]
-        outputs = jax.eval_shape(self._program.predict, self._graph.initial_variables(), data)
-        return tuple(
-            TensorSpec(o.shape, o.dtype, name=s.name) for o, s in zip(outputs, stored, strict=True)
-        )
+        return self._program.prediction_specs(self._graph.initial_variables())
 
     @cached_property
     def inputs(self) -> list[Input]:

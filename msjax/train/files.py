@@ -7,9 +7,10 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -139,14 +140,25 @@ def _read(path: Path, specs: Sequence[TensorSpec], split: str) -> list[Stored]:
         head = file.read(6)
     if not head.startswith((b"PK", b"\x93NUMPY")):
         return [Stored(path.name, _read_idx(path, gzipped=head.startswith(b"\x1f\x8b")))]
+    if not head.startswith(b"PK"):
+        return [Stored(path.name, _numbers("it", partial(np.load, path, mmap_mode="r")))]
+    with path.open("rb") as file, np.load(file) as archive:
+        return [
+            Stored(f"{path.name}[{key}]", _numbers(repr(key), partial(archive.get, key)))
+            for key in _ordered(list(archive), specs, split)
+        ]
+
+
+def _numbers(name: str, load: Callable[[], Any]) -> np.ndarray:
     try:
-        if not head.startswith(b"PK"):
-            return [Stored(path.name, np.load(path, mmap_mode="r"))]
-        with path.open("rb") as file, np.load(file) as archive:
-            keys = _ordered(list(archive), specs, split)
-            return [Stored(f"{path.name}[{key}]", np.asarray(archive[key])) for key in keys]
+        return np.asanyarray(load())
     except ValueError as error:
-        raise DataError(str(error)) from None
+        if "object" not in str(error).lower():
+            raise DataError(str(error)) from None
+        raise DataError(
+            f"{name} holds Python objects, as from a table of mixed types or rows of several "
+            "lengths; store numbers, such as frame.to_numpy('float32')"
+        ) from None
 
 
 def _read_idx(path: Path, gzipped: bool) -> np.ndarray:

@@ -18,12 +18,17 @@ from msjax.train.batches import Batcher
 from msjax.train.callbacks import Callback, Logs, in_order, require_monitored
 from msjax.train.interrupts import deferred_interrupts, kept_interrupts, raise_lost_interrupt
 from msjax.train.loop import Loop
+from msjax.train.sample_order import SampleOrder
 lazy from msjax.train.model import Model
 
 type History = dict[str, list[float]]
 
 _EXPLOSION = 1e6
 _UNBOUNDED = "it has no lower bound; check its sign, and that it is loss(predictions, targets)"
+_SORTED = (
+    "the batches come sorted by their targets, so the model learns only the last ones, whatever "
+    "the scores say: shuffle the samples, as with DataLoader(shuffle=True)"
+)
 _STALLED = "the rate was 0 for a whole epoch: a schedule counts steps, and `StepDecay` epochs"
 
 
@@ -173,6 +178,9 @@ def _epoch(
 ) -> dict[str, float]:
     rng = np.random.default_rng([model.seed, model.epoch]) if shuffle else None
     chunks = trainer.batcher.chunks(data, rng, trainer.loop.group)
+    order = SampleOrder(trainer.batcher)
+    if trainer.batcher.is_stream(data):
+        chunks = order.watching(chunks)
     loss = right = first = 0.0
     steps = samples = 0
     for done in trainer.loop.run(
@@ -193,6 +201,8 @@ def _epoch(
         bar.update(task, completed=samples, description=f"loss {loss / steps:.4f}")
     if not steps:
         raise DataError("there are no samples to train on")
+    if order.is_sorted:
+        warnings.warn(_SORTED, stacklevel=6)
     if abs(loss / steps) > _EXPLOSION * max(abs(first), 1):  # before a checkpoint keeps the weights
         cause = _UNBOUNDED if loss < 0 else data_faults.cause_of_divergence(trainer.batcher, data)
         raise DivergenceError(

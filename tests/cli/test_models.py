@@ -315,3 +315,12 @@ def test_validation_takes_a_share_and_a_steep_decay_is_pointed_out(folder):
     assert result.returncode == 0
     assert "val_loss" in result.stderr
     assert "no weight decay" in result.stderr
+
+
+def test_a_table_of_mixed_types_is_named(folder):
+    table = np.array([[0.5, True]], object)
+    np.save("table.npy", table)
+    np.savez("table.npz", x=table, y=[1])
+    for path, name in ("table.npy", "it"), ("table.npz", "'x'"):
+        with pytest.raises(MsjaxError, match=f"{name} holds Python objects.*to_numpy"):
+            read_arrays([path], [])

@@ -354,6 +354,7 @@ def test_a_loaded_module_can_end_at_its_features(tmp_path, rng):
     weight, bias = (whole.variables[name][...] for name in ("9.weight", "9.bias"))
     assert_close(features @ weight.T + bias, whole(x))
     assert (maps.shape, "9.bias" in module.variables) == ((5, 12, 8, 4), False)
+    assert [spec.shape for spec in module.predictions] == [(8, 32), (8, 12, 8, 4)]
     module.save(tmp_path / "features.ms", inference=True)
     assert_close(msjax.load(tmp_path / "features.ms").predict(x), (features, maps))
     assert nnx.graphdef(whole) != nnx.graphdef(module)

@@ -896,3 +896,15 @@ def test_a_binary_loss_that_only_guesses_gets_a_warning(rng):
         with pytest.warns(UserWarning, match="always guessing one class"):
             copy.copy(model).fit((0 * x, targets), epochs=2)
     assert model.fit((x, answers), epochs=2)["accuracy"][-1] > 0.8
+
+
+def test_a_stream_that_is_sorted_by_class_is_pointed_out():
+    model, (x, labels) = load(), samples(200)
+
+    def batches(order):
+        return [(x[part], labels[part]) for part in np.split(order, 10)]
+
+    model.fit(batches(np.arange(200)))
+    with pytest.warns(UserWarning, match="sorted by their targets") as caught:
+        model.fit(batches(np.argsort(labels)))
+    assert caught[0].filename == __file__
