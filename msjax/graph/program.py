@@ -142,7 +142,7 @@ class Program:
         """The predictions in eval mode, from the inputs that are not targets."""
         return self.forward(variables, data)[0]
 
-    def prediction_specs(self, variables: Variables) -> tuple[TensorSpec, ...]:
+    def prediction_specs(self, variables: Mapping[str, Any]) -> tuple[TensorSpec, ...]:
         """What `predict` returns. It is traced, since the sizes that a file stores can be stale."""
         specs = list(map(self.graph.spec, self.roles.data))
         stored = tuple(map(self.graph.spec, self.roles.predictions))
