@@ -22,7 +22,10 @@ def blind_spots(problem: Problem, backward: Any, cotangent: Any, report: Report)
     for name in problem.opaque:
         yield Caveat(f"{name} counts as a constant: {OPAQUE}")
     for name in problem.unchecked:
-        yield f"{name} holds no floats, so its gradient is not checked"
+        yield (
+            f"{name} is a constant, so its gradient cannot be checked: "
+            "pass it as an array of floats, or return None for it"
+        )
     failed = {finding.name for finding in report.findings if finding.verdict is Verdict.FAIL}
     for name, array in zip(problem.names, problem.arrays, strict=True):
         if name in failed and _is_symmetric(array):

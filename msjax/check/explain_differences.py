@@ -59,7 +59,7 @@ def _limits(outcome: Outcome, precision: Precision) -> Iterator[str]:
     if is_ok and outcome.is_coarse(precision):
         yield Caveat(
             f"in {name}, errors below about {100 * outcome.resolution:.1f}% would pass: "
-            "take fewer elements, or keep the forward in float64 throughout"
+            "take fewer elements, keep the forward in float64, or improve its conditioning"
         )
     if outcome.is_unused:
         yield Caveat(f"{_UNUSED.format(name)}; its gradient was only compared with zero")

@@ -70,7 +70,7 @@ class Problem:
         self._leaf_names = [names[path[0].idx] + keystr(path[1:]) for path, _ in paths]
         self.names = [self._leaf_names[i] for i in self.positions]
         self._outputs: Any = None  # their structure, once `flat` has seen it
-        self.unchecked: list[str] = []  # integer arrays that a backward gave a gradient for
+        self.unchecked: list[str] = []  # the constants that a backward gave a gradient for
         self.uses_jax_arrays = any(isinstance(self._leaves[i], jax.Array) for i in self.positions)
         self.needs_x64 = jnp.result_type(float) == "float64" or any(
             a.dtype == "float64" for a in self.arrays
@@ -169,10 +169,11 @@ class Problem:
         for (name, value), gradient in zip(self.named_leaves(), leaves, strict=True):
             if gradient is not None and _hides_arrays(value):
                 raise ArgumentError(f"{name} got a gradient, but {OPAQUE}")
+        differentiated = set(self.positions)
         self.unchecked = [
             name
-            for (name, value), gradient in zip(self.named_leaves(), leaves, strict=True)
-            if np.ndim(value) and not is_float(value) and _is_nonzero(gradient)
+            for position, name in enumerate(self._leaf_names)
+            if position not in differentiated and _is_nonzero(leaves[position])
         ]
         return [leaves[position] for position in self.positions]
 
@@ -187,6 +188,8 @@ def _leaves_like(name: str, argument: Any, gradient: Any) -> list[Any]:
     if gradient is None or wanted in ([], [""]):
         return [gradient] * len(wanted)
     given = {keystr(p): g for p, g in jax.tree.leaves_with_path(gradient, lambda g: g is None)}
+    if hasattr(gradient, "shape") and isinstance(argument, list | tuple):
+        raise MalformedGradients(f"the gradient is one array, so pass np.array({name}) as one too")
     odd = [f"it lacks {name}{p}" for p in wanted if p not in given][:1]
     odd += [f"it has {name}{p}" for p, g in given.items() if p not in wanted and g is not None][:1]
     if odd:

@@ -69,6 +69,8 @@ class Subject(NamedTuple):
             if report.ok and not (self.backward or self.recorded) and self._rule_drifts(problem):
                 note = "the output changes under differentiation: look at what the rule returns"
                 return dataclasses.replace(report.with_note(note), verdict=Verdict.FAIL)
+        if report.ok and problem.unchecked:
+            report = dataclasses.replace(report, verdict=Verdict.INCONCLUSIVE)
         cotangent = self.recorded and self.recorded[0]
         notes = blind_spots(problem, self.backward, cotangent, report)
         return dataclasses.replace(report, notes=(*report.notes, *notes))
@@ -187,6 +189,8 @@ class Subject(NamedTuple):
         if [leaf.shape for leaf in leaves] != (shapes := [output.shape for output in outputs]):
             raise ArgumentError(
                 f"the recorded cotangent must be floats in the outputs' shapes, {shapes}"
+                + "; a loss's forward must return the loss alone"
+                * (shapes[0] == () and len(shapes) > 1)
             )
         return [leaves]
 

@@ -417,10 +417,20 @@ def test_gradients_are_matched_by_their_keys():
     )
 
 
-def test_a_gradient_for_integers_is_said_to_be_unchecked():
-    check = partial(check_gradient, lambda n, w: n * w, (np.arange(5), X[0]))
-    assert "n holds no floats" in str(check(backward=lambda dy, n, w: (dy * w, dy * n)))
-    assert not check(backward=lambda dy, n, w: (None, dy * n)).notes
+@pytest.mark.parametrize("integers", [2, np.arange(5)])
+def test_a_gradient_for_integers_is_no_pass(integers):
+    check = partial(check_gradient, lambda n, w: n * w, (integers, X[0]))
+    report = check(backward=lambda dy, n, w: (dy * w, dy * n))
+    assert (report.verdict, "n is a constant" in str(report)) == ("inconclusive", True)
+    report = check(backward=lambda dy, n, w: (None, dy * n))
+    assert (report.ok, report.notes) == (True, ())
+
+
+def test_a_list_for_an_array_and_a_loss_with_its_gradient_are_named():
+    report = check_gradient(lambda v: v[0] * v[1], ([1.0, 2.0],), recorded=(1.0, (np.ones(2),)))
+    assert "pass np.array(v)" in str(report)
+    with pytest.raises(MsjaxError, match="must return the loss alone"):
+        check_gradient(lambda x: (x.sum(), x**0), (X,), recorded=(1.0, (X**0,)))
 
 
 def test_a_pytorch_functions_forward_is_compared_too(torch):
