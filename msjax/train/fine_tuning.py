@@ -98,11 +98,13 @@ class FineTuning:
     def _mean_loss(self, predictions: Any, targets: Array) -> Array:
         try:
             return jnp.mean(self.loss(predictions, targets))
-        except jax.errors.JAXTypeError as error:
-            raise ArgumentError(
-                "the loss must be JAX code: use jax.numpy for NumPy, and jnp.where for an `if`"
-            ) from error
         except Exception as error:
+            # PyTorch has no error class for JAX's arrays, but names what it got.
+            if isinstance(error, jax.errors.JAXTypeError) or "must be Tensor" in str(error):
+                raise ArgumentError(
+                    "the loss must be JAX code, as Optax's losses are: use jax.numpy in place of "
+                    "NumPy or PyTorch, and jnp.where for an `if`"
+                ) from error
             error.add_note(
                 "The loss, which must be JAX code, got predictions of shape "
                 f"{jax.tree.map(jnp.shape, predictions)} and targets of shape {targets.shape}. "

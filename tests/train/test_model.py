@@ -564,10 +564,11 @@ def test_a_loss_sees_the_whole_batch_of_fine_tuning(name, axis):
     assert_close(history["loss"], [want])
 
 
-@pytest.mark.parametrize("loss", [lambda p, t: np.square(p), lambda p, t: p if p.sum() else -p])
-def test_a_loss_that_is_not_jax_is_named(loss):
-    with pytest.raises(MsjaxError, match="the loss must be JAX code"):
-        load().fine_tune(samples(8), loss=loss, optimizer=optax.sgd(0.01))
+def test_a_loss_that_is_not_jax_is_named(torch):
+    model, in_torch = load(), torch.nn.CrossEntropyLoss()
+    for loss in in_torch, lambda p, t: np.square(p), lambda p, t: p if p.sum() else -p:
+        with pytest.raises(MsjaxError, match="the loss must be JAX code"):
+            model.fine_tune(samples(8), loss=loss, optimizer=optax.sgd(0.01))
 
 
 def test_fine_tuning_on_a_class_for_each_pixel():
