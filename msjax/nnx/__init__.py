@@ -11,7 +11,7 @@ from msjax.nnx.acceleration import accelerate
 from msjax.nnx.conv import Conv, ConvTranspose
 from msjax.nnx.imported import Imported, load
 from msjax.nnx.norm import BatchNorm, LayerNorm
-from msjax.nnx.pool import AvgPool, MaxPool
+from msjax.nnx.pool import AvgPool, MaxPool, avg_pool, max_pool
 from msjax.nnx.recurrent import LSTM
 
 __all__ = [
@@ -25,5 +25,7 @@ __all__ = [
     "LayerNorm",
     "MaxPool",
     "accelerate",
+    "avg_pool",
     "load",
+    "max_pool",
 ]

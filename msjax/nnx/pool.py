@@ -1,9 +1,10 @@
-"""Pooling layers."""
+"""Pooling layers, and functions that stand in for Flax's."""
 
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
@@ -56,3 +57,37 @@ class AvgPool(_Pool):
 
     def __call__(self, x: Array) -> Array:
         return self._apply(ops.avg_pool2d, x, count_include_pad=self.count_include_pad)
+
+
+def max_pool(
+    inputs: Array,
+    window_shape: tuple[int, ...],
+    strides: tuple[int, ...] | None = None,
+    padding: Any = "VALID",
+) -> Array:
+    """`nnx.max_pool` of `[..., *spatial, C]`, with its arguments and results, on msjax's kernel."""
+    if not _has_kernel(inputs, window_shape, padding):
+        return nnx.max_pool(inputs, window_shape, strides, padding)
+    return MaxPool(window_shape, strides or 1, padding)(inputs)
+
+
+def avg_pool(
+    inputs: Array,
+    window_shape: tuple[int, ...],
+    strides: tuple[int, ...] | None = None,
+    padding: Any = "VALID",
+    count_include_pad: bool = True,
+) -> Array:
+    """`nnx.avg_pool` of `[..., *spatial, C]`, with its arguments and results, on msjax's kernel."""
+    if not _has_kernel(inputs, window_shape, padding):
+        return nnx.avg_pool(inputs, window_shape, strides, padding, count_include_pad)
+    return AvgPool(window_shape, strides or 1, padding, count_include_pad=count_include_pad)(inputs)
+
+
+def _has_kernel(x: Array, window: Sequence[int], padding: Any) -> bool:
+    """The ops take floats over one axis or two, and no window of padding alone."""
+    if len(window) not in (1, 2) or not jnp.issubdtype(x.dtype, jnp.floating):
+        return False
+    if isinstance(padding, str):
+        return padding in ("SAME", "VALID")
+    return all(0 <= n < size for pads, size in zip(padding, window, strict=True) for n in pads)

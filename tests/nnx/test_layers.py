@@ -2,6 +2,7 @@ import copy
 import pickle
 import re
 import weakref
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -128,6 +129,35 @@ def test_pools():
         np.array([[3], [9], [6]]),
     )
     assert layers.AvgPool((2, 2))(jnp.ones((2, 3, 4, 6, 1))).shape == (2, 3, 2, 3, 1)
+
+
+@pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
+@pytest.mark.parametrize(
+    ("shape", "arguments"),
+    [
+        ((2, 5, 6, 3), [(2, 3)]),
+        ((2, 2, 5, 6, 3), [(3, 2), (2, 3), "SAME"]),
+        ((5, 6, 3), [(3, 3), (2, 2), [(1, 2), (0, 1)]]),
+        ((2, 7, 3), [(3,), (2,), [(1, 1)]]),
+        ((2, 4, 4, 4, 3), [(2, 2, 2), (2, 2, 2)]),
+    ],
+)
+def test_the_pooling_functions_are_flaxs(rng, name, shape, arguments):
+    def results(package):
+        y, pull = jax.vjp(lambda x: getattr(package, name)(x, *arguments), x)
+        return y, pull(jnp.cos(y))
+
+    x = normal(rng, *shape).round()  # with ties
+    assert_close(jax.jit(lambda: results(layers))(), jax.jit(lambda: results(nnx))())
+
+
+def test_accelerate_reaches_the_pools_that_a_model_stores(rng):
+    pools = (partial(pool, window_shape=(2, 2)) for pool in (nnx.max_pool, nnx.avg_pool))
+    model, x = nnx.Sequential(*pools), normal(rng, 2, 5, 6, 3)
+    want = model(x)
+    assert_close(layers.accelerate(model)(x), want)
+    traced = str(jax.make_jaxpr(model.__call__)(x))
+    assert all(name in traced for name in ("max_pool2d", "avg_pool2d"))
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
