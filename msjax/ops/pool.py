@@ -28,7 +28,10 @@ def _window(
     is_empty = (axis.before >= axis.kernel or axis.overhang >= axis.kernel for axis in geometry)
     if not isinstance(padding, str) and any(is_empty):
         raise ArgumentError(f"padding {padding} leaves a window of {window} with no real cell")
-    return geometry
+    # A single window has no stride to speak of, and one without overlap is cheapest to spread.
+    return Window(
+        *(a._replace(stride=max(a.stride, a.kernel)) if a.out == 1 else a for a in geometry)
+    )
 
 
 def _unrolls(terms: int, algorithm: str | None) -> bool:
