@@ -552,3 +552,17 @@ def test_a_zero_bias_before_a_relu_is_judged_beside_its_kink(rng, dtype, factor,
         backward=lambda dy, b: factor * (dy * (x + b > 0)).sum(0),
     )
     assert (report.verdict, "warning: no clear slope in b" in str(report)) == (verdict, True)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_statistic_in_float32_is_not_taken_for_a_constant(seed):
+    def inverse(x):
+        return np.float32(1 / np.sqrt(np.mean(x * x)))
+
+    def right(dy, x):
+        return inverse(x) * (dy - x * inverse(x) ** 2 * np.mean(dy * x))
+
+    x = np.random.default_rng(seed).standard_normal(256, "float32")
+    forward = numpy_forward(lambda x: x * inverse(x))
+    assert check_gradient(forward, (x,), backward=right).ok
+    assert check_gradient(forward, (x,), backward=lambda dy, x: dy * inverse(x)).verdict == "fail"
