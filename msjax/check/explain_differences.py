@@ -8,6 +8,7 @@ from msjax.check.observed import Observed
 from msjax.check.probing import SAMPLE, WHOLE, Outcome
 from msjax.check.report import Caveat, Verdict
 from msjax.check.tolerance import Precision
+from msjax.check.widening import Widened
 
 _UNUSED = "the forward does not change with {}: it is flat here, or reads a copy of its own"
 _BLUR = "because of kinks, ties or the forward's rounding"
@@ -38,10 +39,16 @@ def causes(outcome: Outcome, observed: Observed, leaf: int) -> Iterator[str]:
     yield from evidence.causes(terms, finding.tolerance or 0, [], [finding.name])
 
 
-def notes(outcomes: list[Outcome], precision: Precision, is_narrow: bool) -> Iterator[str]:
+def notes(outcomes: list[Outcome], precision: Precision, forward: Widened) -> Iterator[str]:
     yield "checked by finite differences, whose own noise the errors include"
     limits = [*_limits(outcome, precision) for outcome in outcomes]
     yield from limits
+    for dtype in forward.hidden:
+        yield Caveat(
+            f"the forward computes in {dtype} inside, which blurs its differences: check it "
+            "without that cast or autocast, or beside a reference in JAX"
+        )
+    is_narrow = any(array.dtype != "float64" for array in forward.arrays)
     if is_narrow and (limits or any(o.finding.verdict is Verdict.INCONCLUSIVE for o in outcomes)):
         yield (
             "the forward does not work in float64, which would sharpen the check; "

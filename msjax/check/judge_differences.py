@@ -62,22 +62,22 @@ def judge_by_differences(
     if is_unrepeatable(partial(backward, problem, cotangents)):
         return report([], UNREPEATABLE, verdict=Verdict.FAIL)
     with np.errstate(all="ignore"):
-        forward = widening.widest(flat, problem.arrays, outputs, rng)
+        forward = widening.widest(problem, outputs, rng)
         dtypes = [a.dtype for a in (*problem.arrays, *outputs, *gradients) if a is not None]
+        dtypes += forward.hidden
         # A difference keeps at most two thirds of the forward's digits.
         precision = Precision.of(dtypes, least=min(forward.epsilon ** (5 / 8), SINGLE))
         observed = Observed(problem, backward, cotangents, gradients, precision, rng, is_recorded)
         leaves = (leaf for leaf, array in enumerate(problem.arrays) if array.size)
         outcomes = [_judged(forward, observed, leaf, rng) for leaf in leaves]
-    is_narrow = any(array.dtype != "float64" for array in forward.arrays)
-    notes = explain_differences.notes(outcomes, precision, is_narrow)
+    notes = explain_differences.notes(outcomes, precision, forward)
     return report(list(_with_zeros_passed(outcomes)), *notes)
 
 
 def _judged(
     forward: widening.Widened, observed: Observed, leaf: int, rng: np.random.Generator
 ) -> Outcome:
-    function, arrays, epsilon = forward
+    function, arrays, epsilon, _ = forward
     along = cache(partial(Differences, function, arrays, observed.cotangents, leaf, epsilon))
     tries: list[Outcome] = []
     for differences in map(along, stretches(along, rng)):

@@ -20,6 +20,10 @@ class NumpyForward:
         outputs = self._function(*jax.tree.map(copied, args))
         return jax.tree.map(np.array, outputs)  # it may reuse its buffers
 
+    def half_dtypes(self, *args: Any) -> set[np.dtype]:
+        """Those that it is known to compute in, which its results may not show."""
+        return set()
+
 
 def numpy_forward(function: Callable[..., Any]) -> Callable[..., Any]:
     """A `reference` from NumPy or C code, which finite differences then stand in for.

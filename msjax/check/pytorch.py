@@ -6,6 +6,7 @@ from functools import partial, wraps
 from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 lazy import torch
 
@@ -86,6 +87,24 @@ class TorchBackward:
         return [tensor for tensor in tensors if tensor.is_floating_point()]
 
 
+class TorchForward(NumpyForward):
+    def half_dtypes(self, *args: Any) -> set[np.dtype]:
+        halves = {torch.float16: jnp.dtype("float16"), torch.bfloat16: jnp.dtype("bfloat16")}
+        seen = set[Any]()
+
+        class Watch(torch.overrides.TorchFunctionMode):
+            def __torch_function__(
+                self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+            ) -> Any:
+                result = func(*args, **kwargs or {})
+                seen.update(y.dtype for y in jax.tree.leaves(result) if torch.is_tensor(y))
+                return result
+
+        with Watch():
+            self(*args)
+        return {halves[dtype] for dtype in seen.intersection(halves)}
+
+
 def _as_tensor(value: Any, device: Any) -> Any:
     if (
         not isinstance(value, np.ndarray | np.generic | jax.Array)
@@ -146,7 +165,7 @@ def torch_forward(function: Callable[..., Any], device: Any = "cpu") -> Callable
         finally:
             torch.set_num_threads(threads)
 
-    return NumpyForward(forward, _named(function))
+    return TorchForward(forward, _named(function))
 
 
 def _named(function: Any) -> Callable[..., Any]:

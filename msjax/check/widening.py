@@ -16,11 +16,12 @@ from msjax.check.tolerance import magnitude
 
 
 class Widened(NamedTuple):
-    """`function(arrays)` is rounded by `epsilon`."""
+    """`function(arrays)` is rounded by `epsilon`. Only intermediates have the `hidden` dtypes."""
 
     function: Function
     arrays: Arrays
     epsilon: float
+    hidden: set[np.dtype]
 
 
 def reference_of(problem: Problem) -> Callable[..., Any]:
@@ -37,10 +38,9 @@ def run(flat: Callable[..., Any], arrays: Arrays) -> Arrays:
         return list(map(np.asarray, flat(*arrays)))
 
 
-def widest(
-    flat: Callable[..., Any], arrays: Arrays, outputs: Arrays, rng: np.random.Generator
-) -> Widened:
+def widest(problem: Problem, outputs: Arrays, rng: np.random.Generator) -> Widened:
     """On float64 arguments if they give the same `outputs`, and compiled if it can be traced."""
+    flat, arrays = reference_of(problem), problem.arrays
     compiled = jax.jit(flat)
     wide = [np.array(array, np.float64) for array in arrays]
     for function, given in (compiled, wide), (flat, wide), (compiled, arrays):
@@ -56,10 +56,13 @@ def widest(
         except Exception:  # it works at `given`, so a step has left its domain
             return [np.full(output.shape, np.nan) for output in outputs]
 
-    epsilon = max(float(jnp.finfo(array.dtype).eps) for array in (*given, *forward(given)))
+    shown, hidden = {array.dtype for array in (*given, *forward(given))}, set()
+    if isinstance(problem.function, NumpyForward):
+        hidden = problem.function.half_dtypes(*problem.arguments(given)) - shown
+    epsilon = max(float(jnp.finfo(dtype).eps) for dtype in shown | hidden)
     if epsilon < (single := float(np.finfo(np.float32).eps)):
         epsilon = min(rounding_of(forward, given, rng), single)
-    return Widened(forward, given, epsilon)
+    return Widened(forward, given, epsilon, hidden)
 
 
 def _is_near(got: np.ndarray, want: np.ndarray) -> bool:

@@ -8,6 +8,7 @@ from jax import lax
 
 from msjax import MsjaxError, assert_gradient, check_gradient
 from msjax.check import numpy_forward, torch_backward, torch_forward, widening
+from msjax.check.problem import Problem
 
 X = np.random.default_rng(0).standard_normal((6, 5)).astype("float32")
 
@@ -282,7 +283,8 @@ def test_many_kinks_are_not_taken_for_rounding(dtype, bounds, seed):
         hidden = np.maximum(x @ np.asarray(w) + np.asarray(bias), 0)
         return [np.float64(hidden.astype(dtype)).mean()]
 
-    assert bounds[0] < widening.widest(loss, arrays, loss(*arrays), rng).epsilon < bounds[1]
+    problem = Problem(numpy_forward(loss), arrays)
+    assert bounds[0] < widening.widest(problem, loss(*arrays), rng).epsilon < bounds[1]
 
 
 def test_a_python_number_is_a_constant_to_pytorch_and_a_function_has_its_names(torch):
@@ -566,3 +568,18 @@ def test_a_statistic_in_float32_is_not_taken_for_a_constant(seed):
     forward = numpy_forward(lambda x: x * inverse(x))
     assert check_gradient(forward, (x,), backward=right).ok
     assert check_gradient(forward, (x,), backward=lambda dy, x: dy * inverse(x)).verdict == "fail"
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_statistic_in_half_precision_gives_no_wrong_verdict(torch, rng, dtype):
+    def right(x):
+        return x * x.to(getattr(torch, dtype)).std()
+
+    def wrong(x):
+        return x * x.to(getattr(torch, dtype)).std().detach()
+
+    check = partial(check_gradient, torch_forward(right), (rng.standard_normal(64, "float32"),))
+    report = check(backward=torch_backward(right))
+    assert report.verdict != "fail"
+    assert f"computes in {dtype} inside" in str(report)
+    assert not check(backward=torch_backward(wrong)).ok
