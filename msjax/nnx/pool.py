@@ -84,8 +84,10 @@ def avg_pool(
     return AvgPool(window_shape, strides or 1, padding, count_include_pad=count_include_pad)(inputs)
 
 
-def _has_kernel(x: Array, window: Sequence[int], padding: Any) -> bool:
+def _has_kernel(x: Array, window: Any, padding: Any) -> bool:
     """The ops take floats over one axis or two, and no window of padding alone."""
+    if isinstance(window, int):
+        raise ArgumentError(f"a window has a size for each axis, such as ({window}, {window})")
     if len(window) not in (1, 2) or not jnp.issubdtype(x.dtype, jnp.floating):
         return False
     if isinstance(padding, str):

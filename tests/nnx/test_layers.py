@@ -244,6 +244,7 @@ def test_mistakes_are_named():
         (lambda: layers.accelerate("lenet.ms"), "takes an nnx.Module"),
         (lambda: layers.load(model_path("mlp_bce")).variables["0.wieght"], "mean '0.weight'"),
         (lambda: layers.LSTM(3, 4, rngs=rngs)(x[0], (jnp.ones((1, 5, 4)),) * 2), "its time axis"),
+        (lambda: layers.max_pool(x, 2), r"such as \(2, 2\)"),
         (lambda: ops.softmax_cross_entropy(x, x[..., 0]), "use sparse_softmax"),
         (lambda: ops.sparse_softmax_cross_entropy(x, x), "for rows, use softmax"),
         (lambda: layers.LSTM(4, 4, rngs=rngs)(x), "in_features=4"),
