@@ -14,6 +14,7 @@ from msjax.check import calling, stress
 from msjax.check.numpy_forward import numpy_forward
 from msjax.check.pytorch import TorchBackward, on_tensors, torch_backward, torch_forward
 from msjax.check.report import Caveat, Finding, Report, Verdict
+from msjax.check.stateful import restoring
 from msjax.check.subject import Subject
 from msjax.errors import ArgumentError
 
@@ -94,12 +95,13 @@ def check_gradient(
     )
 
     try:
-        report = _check(
-            subject,
-            partial(Subject.check, seed=seed, count=cotangents),
-            partial(stress.variants, edges=edges, under=under, seed=seed),
-            shrink,
-        )
+        with restoring(subject) as own:
+            report = _check(
+                own,
+                partial(Subject.check, seed=seed, count=cotangents),
+                partial(stress.variants, edges=edges, under=under, seed=seed),
+                shrink,
+            )
     except _NOT_TRACEABLE as error:
         raise ArgumentError(
             "the reference must work under jax.jit, so its shapes and its Python branches cannot "

@@ -44,7 +44,10 @@ def refuse_wrong_kinds(subject: Subject, is_transformed: bool) -> None:
         if isinstance(reference, NumpyForward):
             raise ArgumentError("give the gradient to check, as backward, candidate or recorded")
     if isinstance(reference, NumpyForward) and is_transformed:
-        raise ArgumentError("`under` is for JAX code, and cannot transform this reference")
+        raise ArgumentError(
+            "`under` is for JAX code, and cannot transform this reference; "
+            "for PyTorch's second order, see torch.autograd.gradgradcheck"
+        )
 
 
 def _is_autograd_function(function: Any) -> bool:

@@ -583,3 +583,22 @@ def test_a_statistic_in_half_precision_gives_no_wrong_verdict(torch, rng, dtype)
     assert report.verdict != "fail"
     assert f"computes in {dtype} inside" in str(report)
     assert not check(backward=torch_backward(wrong)).ok
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_layer_keeps_its_weights(rng, in_place):
+    x, weights = rng.standard_normal((2, 3, 3), "float32")
+    layer = {"w": weights.copy()}
+
+    def forward(x, w):
+        if in_place:
+            layer["w"][...] = w
+        else:
+            layer["w"] = w
+        return x @ layer["w"]
+
+    def backward(dy, x, _):
+        return dy @ layer["w"].T, x.T @ dy
+
+    assert check_gradient(numpy_forward(forward), (x, layer["w"]), backward=backward, edges=True).ok
+    np.testing.assert_array_equal(layer["w"], weights, strict=True)

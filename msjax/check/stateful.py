@@ -1,0 +1,35 @@
+"""A forward may store its arguments in a layer, which must not end up with a probe's values."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import jax
+import numpy as np
+
+from msjax.check.numpy_forward import NumpyForward
+from msjax.check.problem import copy_with_strides, is_float
+from msjax.check.subject import Subject
+
+
+@contextmanager
+def restoring(subject: Subject) -> Iterator[Subject]:
+    """The subject with arguments of its own, which its forwards get once more at the end."""
+    forwards = [subject.reference] * isinstance(subject.reference, NumpyForward)
+    forwards += [subject.forward] if subject.forward else []
+    if not forwards:
+        yield subject
+        return
+    args = jax.tree.map(_copied, subject.args)  # they may be the layer's own arrays
+    try:
+        yield subject._replace(args=args)
+    finally:
+        for forward in forwards:
+            with suppress(Exception), np.errstate(all="ignore"):  # the check has shown any error
+                forward(*Subject(subject.reference, args).problem().args)
+
+
+def _copied(leaf: Any) -> Any:
+    if hasattr(leaf, "detach"):
+        return leaf.detach().clone()
+    return copy_with_strides(leaf) if isinstance(leaf, np.ndarray) and is_float(leaf) else leaf
