@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Literal
 
 from msjax.errors import ArgumentError, DataError
+from msjax.schema.primitive import suggestion
 
 type Mode = Literal["min", "max"] | None
 
@@ -25,6 +26,7 @@ class Best:
             raise ArgumentError(
                 f"{monitor!r} is not loss, accuracy, val_loss or val_accuracy; for a metric of "
                 'your own, say whether it is best at mode="min" or at mode="max"'
+                + suggestion(monitor, ("loss", "accuracy", "val_loss", "val_accuracy"))
             )
         self.monitor, self._sign = monitor, 1 if mode == "min" else -1
         self.value: float | None = None

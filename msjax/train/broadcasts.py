@@ -41,6 +41,12 @@ def check_broadcasts(loss: Loss, predictions: TensorSpec, targets: TensorSpec, b
                 "class indices: pass one-hot rows, or a loss for integer labels. "
                 "Pass targets that are no classes as floats"
             )
+    is_nhwc = len(scores) == 3 and given == (*scores[1:], scores[0])
+    if is_nhwc and found is None and crosses(scores) is False:
+        raise DataError(
+            f"the loss gets NCHW predictions {[batch, *scores]} and NHWC targets "
+            f"{[batch, *given]}; pass y.transpose(0, 3, 1, 2)"
+        )
     other, fix = (given[:-1], "y[..., 0]") if given[-1:] == (1,) else ((*given, 1), "y[..., None]")
     if found and batch > 1 and crosses(other) is False:
         raise DataError(

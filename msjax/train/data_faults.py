@@ -56,7 +56,7 @@ def cause_of_divergence(batcher: Batcher, data: Any) -> str:
     return (
         not_finite(batcher, data)
         or unscaled(batcher, data)
-        or "the data are finite, so lower the learning rate or scale the data down"
+        or "the data are finite, so lower the learning rate, or standardise each column"
     )
 
 

@@ -23,7 +23,7 @@ lazy from msjax.train.model import Model
 
 type History = dict[str, list[float]]
 
-_EXPLOSION = 1e6
+_GROWTH, _EXPLOSION = 100, 1e6  # of the loss, for a warning and for an error
 _UNBOUNDED = "it has no lower bound; check its sign, and that it is loss(predictions, targets)"
 _SORTED = (
     "the batches come sorted by their targets, so the model learns only the last ones, whatever "
@@ -78,7 +78,7 @@ def fit(
     console = Console(stderr=True)
     shown = console.is_terminal or console.is_jupyter if progress is None else progress
     history: History = {}
-    first_step = model.step
+    first_step, start = model.step, 0.0
     stalls = 0  # how many epochs in a row a schedule has ended at a rate of 0
     for _ in range(epochs):
         columns = (
@@ -93,7 +93,8 @@ def fit(
             transient=True,
             disable=not (shown and (console.is_terminal or console.is_jupyter)),
         ) as bar:
-            logs = _epoch(model, trainer, data, shuffle, bar, bar.add_task("", total=total))
+            logs, first = _epoch(model, trainer, data, shuffle, bar, bar.add_task("", total=total))
+        start = start if history else first
         is_huge = not history and logs["loss"] > data_faults.HUGE_LOSS
         if is_huge and (cause := data_faults.unscaled(batcher, data)):
             warnings.warn(f"the loss is {logs['loss']:.3g}, and {cause}", stacklevel=5)
@@ -122,6 +123,9 @@ def fit(
     for callback in callbacks:
         if hasattr(callback, "finish"):
             callback.finish(model)
+    if history and (last := history["loss"][-1]) > _GROWTH * max(abs(start), 1):
+        cause = data_faults.cause_of_divergence(batcher, data)
+        warnings.warn(f"the loss grew from {start:.3g} to {last:.3g}: {cause}", stacklevel=5)
     if scores := [history[name][-1] for name in ("accuracy", "val_accuracy") if name in history]:
         samples = (model.step - first_step) * batcher.size * trainer.loop.group
         if advice := data_faults.guessing(batcher, data, samples, max(scores), trainer.is_binary):
@@ -175,7 +179,8 @@ def _epoch(
     shuffle: bool,
     bar: rich.Progress,
     task: rich.TaskID,
-) -> dict[str, float]:
+) -> tuple[Logs, float]:
+    """The epoch's scores, and the loss of its first step."""
     rng = np.random.default_rng([model.seed, model.epoch]) if shuffle else None
     chunks = trainer.batcher.chunks(data, rng, trainer.loop.group)
     order = SampleOrder(trainer.batcher)
@@ -209,6 +214,7 @@ def _epoch(
             f"the loss grew from {first:.3g} to a mean of {loss / steps:.3g} in epoch "
             f"{model.epoch + 1}: {cause}"
         )
-    return {"loss": float(loss / steps)} | (
-        {"accuracy": float(right / samples)} if trainer.classifies and not np.isnan(right) else {}
-    )
+    logs = {"loss": float(loss / steps)}
+    if trainer.classifies and not np.isnan(right):
+        logs["accuracy"] = float(right / samples)
+    return logs, float(first)

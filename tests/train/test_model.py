@@ -909,3 +909,18 @@ def test_a_stream_that_is_sorted_by_class_is_pointed_out():
     with pytest.warns(UserWarning, match="sorted by their targets") as caught:
         model.fit(batches(np.argsort(labels)))
     assert caught[0].filename == __file__
+
+
+def test_a_regression_that_training_ruins_is_pointed_out(rng):
+    x = rng.standard_normal((1500, 8))
+    y = x @ rng.standard_normal((8, 2))
+    x[:, 4] = 2000 * x[:, 4] + 40_000
+    with pytest.warns(UserWarning, match="the loss grew .* standardise") as caught:
+        load("regression_math").fit((x, y), 2)
+    assert caught[0].filename == __file__
+
+
+def test_fine_tuning_names_image_targets_in_the_other_layout(rng):
+    model, x = load("autoencoder_deconv"), rng.random((3, 16, 12, 2))
+    with pytest.raises(MsjaxError, match=r"pass y.transpose\(0, 3, 1, 2\)"):
+        model.fine_tune((x, x), loss=lambda p, y: (p - y) ** 2, optimizer=optax.sgd(0.01))
