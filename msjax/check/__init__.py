@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from msjax.check import calling, stress
+from msjax.check import calling, side_outputs, stress
 from msjax.check.numpy_forward import numpy_forward
 from msjax.check.pytorch import TorchBackward, on_tensors, torch_backward, torch_forward
 from msjax.check.report import Caveat, Finding, Report, Verdict
@@ -138,6 +138,8 @@ def _check(
 ) -> Report:
     with calling.errors_explained(subject):
         report = check(subject)
+    if report.verdict is Verdict.FAIL:
+        subject, report = side_outputs.reconsidered(subject, report, check)
     if report.oracle == "differences" and report.verdict is Verdict.INCONCLUSIVE:
         report = stress.off_the_kinks(subject, report, check)
     notes = list(calling.mistakes(subject, report, check)) if report.verdict is Verdict.FAIL else []

@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator
 
 from msjax.check.diagnosis import IGNORED_COTANGENT, NO_GRADIENT, Evidence
-from msjax.check.observed import Observed
+from msjax.check.observed import SINGLE, Observed
 from msjax.check.probing import SAMPLE, WHOLE, Outcome
 from msjax.check.report import Caveat, Verdict
 from msjax.check.tolerance import Precision
 from msjax.check.widening import Widened
 
+_LONG_AXIS = 256  # where float32 may hide a slip such as n - 1 for n
 _UNUSED = "the forward does not change with {}: it is flat here, or reads a copy of its own"
 _BLUR = "because of kinks, ties or the forward's rounding"
 
@@ -54,6 +55,10 @@ def notes(outcomes: list[Outcome], precision: Precision, forward: Widened) -> It
             "the forward does not work in float64, which would sharpen the check; "
             "for a PyTorch module, call .double() on it and on its inputs"
         )
+    longest = max(max(outcome.finding.shape, default=0) for outcome in outcomes)
+    is_passed = all(outcome.finding.verdict.ok for outcome in outcomes)
+    if is_passed and not limits and forward.epsilon >= SINGLE and longest >= _LONG_AXIS:
+        yield Caveat(f"an error of 1 part in {longest} can hide here: check a small shape too")
     failures = [each.finding for each in outcomes if each.finding.verdict is Verdict.FAIL]
     if any(math.prod(failure.shape) > WHOLE for failure in failures):
         yield f"above {WHOLE:,} elements, a count is a rough estimate from {SAMPLE} of them"

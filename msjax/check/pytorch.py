@@ -21,6 +21,7 @@ class TorchBackward:
         self._function = cast(Any, function).apply if isinstance(function, type) else function
         self._tensor = partial(_as_tensor, device=device)
         self.overwrote_cotangent = self.closes_over_parameters = False
+        self.detached: tuple[int, ...] = ()  # the float outputs that have no gradient
 
     def output(self, *args: Any) -> Any:
         return self._run(self._tensors(args))
@@ -54,6 +55,7 @@ class TorchBackward:
             raise MalformedGradients(
                 f"PyTorch's floating-point outputs have the shapes {got}, the reference's {want}"
             )
+        self.detached = tuple(i for i, y in enumerate(outputs) if not y.requires_grad)
         pairs = [(y, w) for y, w in zip(outputs, weights, strict=True) if y.requires_grad]
         given = [lay_out(w) for _, w in pairs]
         with _other_gradients_kept([y for y, _ in pairs], self._floats(args)) as others:

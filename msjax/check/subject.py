@@ -37,6 +37,7 @@ class Subject(NamedTuple):
     numbers_are_constants: bool = False  # as in PyTorch, which gives a Python float no gradient
     by_differences: bool = False  # skip autodiff's oracle
     names: Sequence[str] = ()  # of the arguments, which a transformed function has lost
+    unweighted: Sequence[int] = ()  # the float outputs whose cotangents are zero
 
     def problem(self) -> Problem:
         return Problem(self.reference, self.args, self.names, self.numbers_are_constants)
@@ -184,7 +185,10 @@ class Subject(NamedTuple):
 
     def _cotangents(self, outputs: Sequence[Any], seed: int, count: int) -> list[Arrays]:
         if not self.recorded:
-            return list(random_cotangents(outputs, count, seed))
+            return [
+                [np.zeros_like(c) if i in self.unweighted else c for i, c in enumerate(drawn)]
+                for drawn in random_cotangents(outputs, count, seed)
+            ]
         leaves = list(filter(is_float, map(to_numpy, jax.tree.leaves(self.recorded[0]))))
         if [leaf.shape for leaf in leaves] != (shapes := [output.shape for output in outputs]):
             raise ArgumentError(

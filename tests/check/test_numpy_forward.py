@@ -602,3 +602,22 @@ def test_a_layer_keeps_its_weights(rng, in_place):
 
     assert check_gradient(numpy_forward(forward), (x, layer["w"]), backward=backward, edges=True).ok
     np.testing.assert_array_equal(layer["w"], weights, strict=True)
+
+
+def test_an_output_without_a_gradient_is_skipped_if_pytorch_detaches_it(torch):
+    def centred(x):
+        return x - x.mean(0), x.mean(0).detach()
+
+    forward = torch_forward(centred)
+    report = check_gradient(forward, (X,), backward=torch_backward(centred), edges=["zeros"])
+    assert (report.ok, "warning: float output 1 is detached" in str(report)) == (True, True)
+    wrong = torch_backward(lambda x: (x - x.mean(0).detach(), x.mean(0).detach()))
+    assert not check_gradient(forward, (X,), backward=wrong).ok
+    report = check_gradient(forward, (X,), backward=lambda dy, x: dy[0] - dy[0].mean(0))
+    assert (report.ok, "ignores float output 1 and is right" in str(report)) == (False, True)
+
+
+def test_a_long_float32_axis_asks_for_a_small_shape(rng):
+    forward, x = numpy_forward(lambda x: np.sin(np.float32(x))), rng.random(300, "float32")
+    report = check_gradient(forward, (x,), backward=lambda dy, x: dy * np.cos(x))
+    assert (report.ok, "1 part in 300" in str(report)) == (True, True)
