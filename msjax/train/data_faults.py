@@ -8,10 +8,19 @@ import numpy as np
 
 from msjax.graph.values import holds_bytes
 from msjax.train.batches import Batcher, Share
+from msjax.train.metrics import LossKind
 
 HUGE_LOSS, MAX_BYTE = 100, 255
 _SAMPLED_IMAGES, _SAMPLED_LABELS = 256, 10_000
 _SAMPLES_PER_CLASS = 500  # that a training must have seen before its accuracy tells
+_CURES = (
+    "standardise the inputs, try another learning rate (most often a lower one), "
+    "and check the labels"
+)
+_REGRESSION_CURE = (
+    "the file's loss is one for regression, which learns classes poorly; "
+    "train with `Model.fine_tune` and a cross-entropy"
+)
 _PIXELS = "pixels from 0 to 255; if the model wants 0..1, pass x / 255"
 
 
@@ -61,10 +70,10 @@ def cause_of_divergence(batcher: Batcher, data: Any) -> str:
 
 
 def guessing(
-    batcher: Batcher, data: Any, seen: int, accuracy: float, is_binary: bool
+    batcher: Batcher, data: Any, seen: int, accuracy: float, loss_kind: LossKind
 ) -> str | None:
     """Advice for a training of `seen` samples that does no better than its commonest class."""
-    target = batcher.inputs[batcher.target]
+    target, is_binary = batcher.inputs[batcher.target], loss_kind == "binary"
     classes = target.classes or (target.shape[-1] if target.spec.dtype.kind == "f" else 0)
     classes = 2 if is_binary else classes
     if classes < 2 or seen < _SAMPLES_PER_CLASS * classes:
@@ -81,8 +90,7 @@ def guessing(
         return None
     return (
         f"an accuracy of {accuracy:.2f} is little or no better than always guessing one class "
-        f"({share:.2f}): standardise the inputs, try another learning rate (most often a lower "
-        "one), and check the labels"
+        f"({share:.2f}): {_REGRESSION_CURE if loss_kind == 'regression' else _CURES}"
     )
 
 

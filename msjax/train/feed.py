@@ -13,7 +13,7 @@ from msjax.graph.roles import input_bounds
 from msjax.schema import TensorSpec
 from msjax.train.batches import Batcher
 from msjax.train.inputs import Input
-from msjax.train.metrics import Accuracy, channels_last
+from msjax.train.metrics import Accuracy, LossKind, channels_last
 
 _CLASS_STEPS = {
     "SparseSoftmaxCrossEntropyWithLogits",
@@ -105,6 +105,13 @@ class Feed:
                 axes[tensor] = found.of_target(shape, self.predictions[0].shape or ())
         return Batcher(self.inputs, [axes[tensor] for tensor in self._specs], found.size)
 
+    @property
+    def loss_kind(self) -> LossKind:
+        if self.threshold is not None:
+            return "binary"
+        kinds = (step.kind for step in self._roles.loss_steps)
+        return "regression" if _CLASS_STEPS.isdisjoint(kinds) else "classes"
+
     @cached_property
     def threshold(self) -> float | None:
         """Under a binary loss, the prediction above which it is a yes."""
@@ -120,13 +127,12 @@ class Feed:
         target, shape = self.inputs[position], self.predictions[0].shape or (1,)
         channels_first = shape != target.shape == channels_last(shape)
         shape = target.shape if channels_first else shape
-        kinds = [step.kind for step in self._roles.loss_steps]
         labelled = target.classes == shape[-1] and np.prod(target.forms()[1]) == np.prod(shape[:-1])
         axis = self.required_axes.predictions[0]
         if self.threshold is not None and target.shape == shape:
             measure = Accuracy(axis, self.threshold)
         elif labelled:
-            measure = Accuracy(axis, only_one_hot=_CLASS_STEPS.isdisjoint(kinds))
+            measure = Accuracy(axis, only_one_hot=self.loss_kind == "regression")
         else:
             return None
         measure = measure._replace(channels_first=channels_first)

@@ -67,11 +67,10 @@ class FineTuning:
     def __init__(
         self, program: Program, feed: Feed, loss: Loss, optimizer: optax.GradientTransformation
     ) -> None:
-        if not callable(loss) or not hasattr(optimizer, "update"):
-            raise ArgumentError(
-                "loss must be a function of the predictions and the targets, and optimizer an "
-                "Optax transformation such as optax.adam(1e-3)"
-            )
+        if not callable(loss):
+            raise ArgumentError("loss must be a function of the predictions and the targets")
+        if not hasattr(optimizer, "update"):
+            raise ArgumentError("optimizer must be an Optax transformation, as optax.adam(1e-3) is")
         self.program, self.loss = program, loss
         self.optimizer = optax.with_extra_args_support(optimizer)
         self._axes, self._prediction = feed.required_axes.predictions, feed.predictions[0]

@@ -40,7 +40,7 @@ class Trainer(NamedTuple):
     evaluate: Callable[[Any], dict[str, float]]
     classifies: bool
     has_rate: bool = False  # whether `Model.learning_rate` is the one that it uses
-    is_binary: bool = False  # whether the accuracy counts a yes or a no for each element
+    loss_kind: metrics.LossKind = "classes"
 
 
 @kept_interrupts()
@@ -128,7 +128,7 @@ def fit(
         warnings.warn(f"the loss grew from {start:.3g} to {last:.3g}: {cause}", stacklevel=5)
     if scores := [history[name][-1] for name in ("accuracy", "val_accuracy") if name in history]:
         samples = (model.step - first_step) * batcher.size * trainer.loop.group
-        if advice := data_faults.guessing(batcher, data, samples, max(scores), trainer.is_binary):
+        if advice := data_faults.guessing(batcher, data, samples, max(scores), trainer.loss_kind):
             warnings.warn(advice, stacklevel=5)
     return history
 

@@ -141,6 +141,8 @@ def arrange(
     if len(positional) > len(names) or set(names[len(positional) :]) != set(named):
         got = ", ".join([f"{len(positional)} by position"] * bool(positional) + [*map(repr, named)])
         got += " (to predict, leave out the targets)" * (len(positional) == len(names) + 1)
+        if len(positional) == 1 and len(inputs) == 2 and inputs[0].shape == inputs[1].shape:
+            got += " (an autoencoder takes its inputs twice)" * inputs[1].is_target
         wanted = (f"{each.spec.name!r}{' (the targets)' * each.is_target}" for each in inputs)
         raise DataError(f"expected the inputs {', '.join(wanted)}; got {got or 'none'}")
     return [*positional, *(named[name] for name in names[len(positional) :])]

@@ -1,12 +1,15 @@
 """Accuracy, for the graphs that classify, and how measures are printed."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from msjax.graph.batch_axes import Axis
+
+# Under a binary loss, the accuracy counts a yes or a no for each element.
+type LossKind = Literal["classes", "binary", "regression"]
 
 
 def shown(measures: Mapping[str, float]) -> str:

@@ -49,7 +49,7 @@ class OwnNodes:
             lambda data: self.evaluate(current().variables, data),
             feed.accuracy is not None,
             has_rate=any(step.kind in OPTIMIZERS for step in program.roles.writers),
-            is_binary=feed.threshold is not None,
+            loss_kind=feed.loss_kind,
         )
 
     def _measures(self, variables: Mapping[str, Array], batch: Sequence[Array]) -> dict[str, Array]:

@@ -924,3 +924,14 @@ def test_fine_tuning_names_image_targets_in_the_other_layout(rng):
     model, x = load("autoencoder_deconv"), rng.random((3, 16, 12, 2))
     with pytest.raises(MsjaxError, match=r"pass y.transpose\(0, 3, 1, 2\)"):
         model.fine_tune((x, x), loss=lambda p, y: (p - y) ** 2, optimizer=optax.sgd(0.01))
+
+
+def test_guessing_under_a_regression_loss_points_to_fine_tuning(rng):
+    x, labels = np.zeros((2000, 8)), rng.integers(2, size=2000)
+    with pytest.warns(UserWarning, match="one for regression"):
+        load("regression_math").fit((x, np.eye(2)[labels]))
+
+
+def test_an_autoencoder_asks_for_its_images_twice():
+    with pytest.raises(MsjaxError, match="its inputs twice"):
+        load("autoencoder_deconv").fit(np.zeros((3, 16, 12, 2)))
