@@ -34,8 +34,12 @@ def show_table(
     table = Table(*columns, title=title, title_justify="left", box=None, pad_edge=False)
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
-    console = Console()
-    console.print(table) if console.is_terminal else Console(width=10_000).print(table)
+    if (console := Console()).is_terminal:
+        console.print(table)
+        return
+    with (wide := Console(width=10_000)).capture() as captured:
+        wide.print(table)
+    print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n")
 
 
 def show_json(value: Any) -> None:
