@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from msjax.check.diagnosis import IGNORED_COTANGENT, NO_GRADIENT, Evidence
 from msjax.check.observed import SINGLE, Observed
 from msjax.check.probing import SAMPLE, WHOLE, Outcome
@@ -27,7 +29,7 @@ def causes(outcome: Outcome, observed: Observed, leaf: int) -> Iterator[str]:
     if outcome.failure is None:
         return
     positions, found, terms = outcome.failure
-    if not found.want.any():
+    if not found.want.any() and np.isfinite(found.got).all():
         yield _UNUSED.format("this argument")
     if not found.wrong.any():
         return
@@ -73,6 +75,8 @@ def _limits(outcome: Outcome, precision: Precision) -> Iterator[str]:
             f"in {name}, errors below about {100 * outcome.resolution:.1f}% would pass: "
             "take fewer elements, keep the forward in float64, or improve its conditioning"
         )
+    if outcome.may_undercount:
+        yield f"in {name}, another {outcome.unclear:.0%} may be wrong too, by less than the noise"
     if outcome.is_unused:
         yield Caveat(f"{_UNUSED.format(name)}; its gradient was only compared with zero")
     if is_ok and outcome.unclear:

@@ -82,13 +82,13 @@ def _judged(
     tries: list[Outcome] = []
     for differences in map(along, stretches(along, rng)):
         tries.append(Gradient(differences, observed, leaf, rng).judged())
-        if not tries[-1].is_coarse(observed.precision):
+        if not (tries[-1].is_coarse(observed.precision) or tries[-1].may_undercount):
             break
-    best = min(tries, key=lambda outcome: (outcome.resolution, outcome.zero_within))
-    if best.finding.verdict is not Verdict.FAIL:
-        return best
+    if not (failures := [each for each in tries if each.finding.verdict is Verdict.FAIL]):
+        return min(tries, key=lambda outcome: (outcome.resolution, outcome.zero_within))
+    best = min(failures, key=lambda outcome: outcome.unclear)
     causes = explain_differences.causes(best, observed, leaf)
-    return Outcome(replace(best.finding, cause=next(causes, None)))
+    return Outcome(replace(best.finding, cause=next(causes, None)), unclear=best.unclear)
 
 
 def _with_zeros_passed(outcomes: list[Outcome]) -> Iterator[Finding]:

@@ -8,6 +8,11 @@ import jax
 import numpy as np
 
 
+def is_sparse(value: Any) -> bool:
+    """Whether it is one of SciPy's sparse matrices, which NumPy would wrap as an object."""
+    return hasattr(value, "toarray")
+
+
 class NumpyForward:
     def __init__(self, function: Callable[..., Any], like: Callable[..., Any]) -> None:
         functools.update_wrapper(self, like, updated=())  # a report takes its names from it
@@ -15,7 +20,8 @@ class NumpyForward:
 
     def __call__(self, *args: Any) -> Any:
         def copied(leaf: Any) -> Any:
-            return np.array(leaf, order="C") if hasattr(leaf, "shape") else leaf
+            is_array = hasattr(leaf, "shape") and not is_sparse(leaf)
+            return np.array(leaf, order="C") if is_array else leaf
 
         outputs = self._function(*jax.tree.map(copied, args))
         return jax.tree.map(np.array, outputs)  # it may reuse its buffers

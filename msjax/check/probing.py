@@ -50,6 +50,10 @@ class Outcome(NamedTuple):
     size: float = 0  # of a gradient that passed
     failure: Failure | None = None  # of single elements
 
+    @property
+    def may_undercount(self) -> bool:
+        return self.finding.verdict is Verdict.FAIL and self.unclear > 0.1
+
     def is_coarse(self, precision: Precision) -> bool:
         return self.resolution > max(_FINE, 2 * precision.of_terms)
 
@@ -134,11 +138,12 @@ class Gradient:
         size = self.got.size
         positions = list(range(size) if size <= WHOLE else known)
         found = Agreement([known.get(p) or self._alone(p) for p in positions], self.precision)
-        count = max(int(found.wrong.sum()), 1)
+        count, blur = max(int(found.wrong.sum()), 1), max(_FINE, 2 * self.precision.of_terms)
         if size > WHOLE:  # only those drawn at random stand for the rest
             count += round(found.wrong[_SMALLEST + 2 : SAMPLE].mean() * (size - len(positions)))
         return Outcome(
             replace(finding, count=count),
+            unclear=np.mean(~found.wrong & (found.bounds > blur * found.large)),
             failure=Failure(positions, found, self.differences.terms(finding.index)),
         )
 

@@ -12,7 +12,7 @@ from jax.extend.core import Jaxpr
 from jax.tree_util import keystr
 from numpy.lib.array_utils import byte_bounds
 
-from msjax.check.numpy_forward import NumpyForward
+from msjax.check.numpy_forward import NumpyForward, is_sparse
 from msjax.errors import ArgumentError
 
 type Arrays = list[np.ndarray]
@@ -24,14 +24,16 @@ OPAQUE = (
 
 
 def is_float(value: Any) -> bool:
+    if is_sparse(value):  # a constant, such as a graph's adjacency
+        return False
     dtype = getattr(value, "dtype", None)
     return isinstance(value, float) if dtype is None else jnp.issubdtype(dtype, jnp.floating)
 
 
 def to_numpy(value: Any) -> np.ndarray:
-    """Also from a PyTorch tensor, which does not hand bfloat16 to NumPy."""
+    """Also from a sparse matrix or a PyTorch tensor, which does not hand bfloat16 to NumPy."""
     if not hasattr(value, "detach"):
-        return np.asarray(value)
+        return np.asarray(value.toarray() if is_sparse(value) else value)
     if str(value.dtype).endswith("bfloat16"):
         return to_numpy(value.float()).astype(jnp.bfloat16)
     return np.asarray(value.detach().cpu().to_dense())

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from scipy import sparse
 
 from msjax import MsjaxError, assert_gradient, check_gradient
 from msjax.check import numpy_forward, torch_backward, torch_forward, widening
@@ -621,3 +622,25 @@ def test_a_long_float32_axis_asks_for_a_small_shape(rng):
     forward, x = numpy_forward(lambda x: np.sin(np.float32(x))), rng.random(300, "float32")
     report = check_gradient(forward, (x,), backward=lambda dy, x: dy * np.cos(x))
     assert (report.ok, "1 part in 300" in str(report)) == (True, True)
+
+
+def test_a_sparse_matrix_is_a_constant_or_a_gradient(rng):
+    adjacency = sparse.csr_array(np.triu(rng.random((4, 4))))
+    forward = numpy_forward(lambda a, h: a @ h)
+
+    def check(backward):
+        return check_gradient(forward, (adjacency, np.float64(X[:1, :4].T)), backward=backward)
+
+    assert check(lambda dy, a, h: (None, sparse.csr_array(a.T @ dy))).ok
+    assert check(lambda dy, a, h: (None, a @ dy)).verdict == "fail"
+
+
+@pytest.mark.parametrize("factor", [1.05, 2])
+def test_a_noisy_failure_is_counted_with_the_best_step(rng, factor):
+    x = rng.standard_normal(400, "float32")
+    report = check_gradient(
+        numpy_forward(lambda x: np.sin(np.float32(x)).mean() + np.float32(2)),
+        (x,),
+        backward=lambda dy, x: factor * dy * np.cos(x) / x.size,
+    )
+    assert report.findings[0].share > 0.5
