@@ -47,9 +47,11 @@ def notes(outcomes: list[Outcome], precision: Precision, forward: Widened) -> It
     limits = [*_limits(outcome, precision) for outcome in outcomes]
     yield from limits
     for dtype in forward.hidden:
+        is_felt = forward.epsilon > SINGLE
+        effect = "blurs its differences" if is_felt else "lets errors of some percent pass"
         yield Caveat(
-            f"the forward computes in {dtype} inside, which blurs its differences: check it "
-            "without that cast or autocast, or beside a reference in JAX"
+            f"the forward {'computes in' if is_felt else 'stores'} {dtype} inside, which {effect}: "
+            "also check it without that cast or autocast"
         )
     is_narrow = any(array.dtype != "float64" for array in forward.arrays)
     if is_narrow and (limits or any(o.finding.verdict is Verdict.INCONCLUSIVE for o in outcomes)):

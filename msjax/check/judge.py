@@ -127,7 +127,7 @@ def _may_hide_a_term(findings: Sequence[Finding], precision: Precision) -> bool:
 
 
 @np.errstate(all="ignore")
-def is_unrepeatable(backward: Callable[[], Sequence[Any]]) -> bool:
+def is_unrepeatable(backward: Callable[[], Sequence[Any]], share: float = 0.05) -> bool:
     """Whether it is random, or adds to a buffer, however much that holds already."""
     calls = [backward() for _ in range(3)]
     for first, second, third in (
@@ -137,10 +137,10 @@ def is_unrepeatable(backward: Callable[[], Sequence[Any]]) -> bool:
         is_steady = np.linalg.norm(magnitude(third - 2 * second + first)) < step / 10
         if is_steady and step > 1e-5 * np.linalg.norm(magnitude(first)):
             return True
-    return varies(calls[0], calls[1])
+    return varies(calls[0], calls[1], share)
 
 
-def varies(first: Sequence[Any], second: Sequence[Any], share: float = 0.05) -> bool:
+def varies(first: Sequence[Any], second: Sequence[Any], share: float) -> bool:
     """Whether two calls differ by more than the order of a parallel sum explains."""
     pairs = (_wide(pair) for pair in zip(first, second, strict=True) if pair[0] is not None)
     return any(

@@ -25,7 +25,10 @@ _RANDOM = (
     "the forward gives other results for the same arguments: fix its seed, reset its state, "
     "turn dropout off with .eval(), or give C code its own dtype"
 )
-_NOT_FINITE = "the forward gives NaN or infinity at these arguments, which has no differences"
+_NOT_FINITE = (
+    "the forward gives NaN or infinity at these arguments, which has no differences: "
+    "make a mask finite, or give C code its own dtype"
+)
 
 
 def judge_by_differences(
@@ -49,8 +52,7 @@ def judge_by_differences(
     if not all(np.isfinite(output).all() for output in outputs):
         return report([], _NOT_FINITE, verdict=Verdict.NOT_FINITE)
     # A sum, such as a loss, averages most of its randomness away.
-    share = min(0.05, Precision.of([y.dtype for y in outputs], least=SINGLE).of_terms * 2)
-    if any(varies(outputs, widening.run(flat, problem.arrays), share) for _ in range(3)):
+    if any(varies(outputs, widening.run(flat, problem.arrays), _drift(outputs)) for _ in range(3)):
         return report([], _RANDOM)
     cotangents = draw(outputs)[0]
     try:
@@ -59,7 +61,7 @@ def judge_by_differences(
         return report([], str(error), verdict=Verdict.FAIL)
     if mismatches := type_mismatches(problem, gradients):
         return report(mismatches)
-    if is_unrepeatable(partial(backward, problem, cotangents)):
+    if is_unrepeatable(partial(backward, problem, cotangents), _drift([*outputs, *problem.arrays])):
         return report([], UNREPEATABLE, verdict=Verdict.FAIL)
     with np.errstate(all="ignore"):
         forward = widening.widest(problem, outputs, rng)
@@ -72,6 +74,11 @@ def judge_by_differences(
         outcomes = [_judged(forward, observed, leaf, rng) for leaf in leaves]
     notes = explain_differences.notes(outcomes, precision, forward)
     return report(list(_with_zeros_passed(outcomes)), *notes)
+
+
+def _drift(arrays: Arrays) -> float:
+    """How far two calls in these dtypes may differ, by the order of a parallel sum."""
+    return min(0.05, 2 * Precision.of([array.dtype for array in arrays], least=SINGLE).of_terms)
 
 
 def _judged(

@@ -26,9 +26,9 @@ class NumpyForward:
         outputs = self._function(*jax.tree.map(copied, args))
         return jax.tree.map(np.array, outputs)  # it may reuse its buffers
 
-    def half_dtypes(self, *args: Any) -> set[np.dtype]:
-        """Those that it is known to compute in, which its results may not show."""
-        return set()
+    def half_dtypes(self, *args: Any) -> dict[np.dtype, bool]:
+        """Those that it is known to use inside, and whether its results depend on them."""
+        return {}
 
 
 def numpy_forward(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 """PyTorch's autograd as a backward to check."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial, wraps
 from typing import Any, cast
 
@@ -90,21 +90,34 @@ class TorchBackward:
 
 
 class TorchForward(NumpyForward):
-    def half_dtypes(self, *args: Any) -> set[np.dtype]:
-        halves = {torch.float16: jnp.dtype("float16"), torch.bfloat16: jnp.dtype("bfloat16")}
+    def half_dtypes(self, *args: Any) -> dict[np.dtype, bool]:
         seen = set[Any]()
 
         class Watch(torch.overrides.TorchFunctionMode):
+            """Halves each tensor of one dtype, to show whether the results depend on it."""
+
+            def __init__(self, spoilt: Any = None) -> None:
+                super().__init__()
+                self.spoilt = spoilt
+
             def __torch_function__(
                 self, func: Any, types: Any, args: Any = (), kwargs: Any = None
             ) -> Any:
-                result = func(*args, **kwargs or {})
-                seen.update(y.dtype for y in jax.tree.leaves(result) if torch.is_tensor(y))
-                return result
+                y = func(*args, **kwargs or {})
+                seen.update(part.dtype for part in jax.tree.leaves(y) if torch.is_tensor(part))
+                return y / 2 if torch.is_tensor(y) and y.dtype == self.spoilt else y
 
-        with Watch():
-            self(*args)
-        return {halves[dtype] for dtype in seen.intersection(halves)}
+        def results(spoilt: Any = None) -> list[Any]:
+            with Watch(spoilt):
+                return jax.tree.leaves(self(*args))
+
+        def matters(dtype: Any) -> bool:
+            with suppress(Exception):  # it has worked unspoilt
+                return not all(map(np.array_equal, results(dtype), usual, strict=True))
+            return True
+
+        usual, halves = results(), {torch.float16: "float16", torch.bfloat16: "bfloat16"}
+        return {jnp.dtype(halves[dtype]): matters(dtype) for dtype in seen.intersection(halves)}
 
 
 def _as_tensor(value: Any, device: Any) -> Any:

@@ -56,13 +56,14 @@ def widest(problem: Problem, outputs: Arrays, rng: np.random.Generator) -> Widen
         except Exception:  # it works at `given`, so a step has left its domain
             return [np.full(output.shape, np.nan) for output in outputs]
 
-    shown, hidden = {array.dtype for array in (*given, *forward(given))}, set()
+    shown, hidden = {array.dtype for array in (*given, *forward(given))}, {}
     if isinstance(problem.function, NumpyForward):
-        hidden = problem.function.half_dtypes(*problem.arguments(given)) - shown
-    epsilon = max(float(jnp.finfo(dtype).eps) for dtype in shown | hidden)
+        hidden = problem.function.half_dtypes(*problem.arguments(given))
+    felt = shown.union(dtype for dtype, matters in hidden.items() if matters)
+    epsilon = max(float(jnp.finfo(dtype).eps) for dtype in felt)
     if epsilon < (single := float(np.finfo(np.float32).eps)):
         epsilon = min(rounding_of(forward, given, rng), single)
-    return Widened(forward, given, epsilon, hidden)
+    return Widened(forward, given, epsilon, hidden.keys() - shown)
 
 
 def _is_near(got: np.ndarray, want: np.ndarray) -> bool:

@@ -644,3 +644,32 @@ def test_a_noisy_failure_is_counted_with_the_best_step(rng, factor):
         backward=lambda dy, x: factor * dy * np.cos(x) / x.size,
     )
     assert report.findings[0].share > 0.5
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_activations_saved_in_half_precision_widen_the_tolerance_alone(torch, rng, dtype):
+    def check(factor):
+        class Square(torch.autograd.Function):
+            @staticmethod
+            def forward(context, x):
+                context.save_for_backward(x.to(getattr(torch, dtype)))
+                return x * x
+
+            @staticmethod
+            def backward(context, dy):
+                return factor * dy * context.saved_tensors[0]
+
+        return check_gradient(torch_forward(Square), (x,), backward=torch_backward(Square))
+
+    x = rng.standard_normal(40, "float32")
+    report = check(2)
+    assert (report.ok, f"stores {dtype}" in str(report)) == (True, True)
+    assert check(2.3).verdict == "fail"
+
+
+def test_a_backward_that_varies_a_little_fails(rng):
+    def racing(dy, x):
+        return dy * np.cos(x) * rng.normal(1, 0.002, x.shape)
+
+    report = check_gradient(numpy_forward(np.sin), (np.float64(X),), backward=racing)
+    assert (report.verdict, "gives other results" in str(report)) == ("fail", True)
