@@ -103,7 +103,7 @@ def train(
     callbacks: list[Any] = [Checkpoint(output), *([] if decay is None else [StepDecay(decay)])]
     callbacks += [Checkpoint(best, "val_loss")] if best else []
     callbacks += [EarlyStopping(patience=patience)] if patience else []
-    callbacks.append(start := _Start(is_trained=loaded.step > 0))
+    callbacks.append(start := _Start())
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a scheduler stops a job
     try:
         history = loaded.fit(
@@ -132,13 +132,13 @@ def train(
 
 
 class _Start:
-    """A callback that notes the validation loss which a training resumes from."""
+    """A callback that notes the validation loss which a training starts from."""
 
-    def __init__(self, is_trained: bool) -> None:
-        self._is_trained, self.losses = is_trained, list[float]()
+    def __init__(self) -> None:
+        self.losses: list[float] = []
 
     def start(self, model: Model, validate: Callable[[], dict[str, float]]) -> None:
-        if self._is_trained and "val_loss" in (scores := validate()):
+        if "val_loss" in (scores := validate()):
             self.losses.append(scores["val_loss"])
 
     def __call__(self, model: Model, logs: Any) -> None:

@@ -74,7 +74,7 @@ class Checkpoint:
     Losses and accuracies are filled in too, as in "{val_loss:.3f}".
 
     With "val_loss" or "val_accuracy", an epoch must also beat a file of this network that is
-    already there, and the weights that a resumed training starts from. Each `fit` scores them on
+    already there, and the weights that the training starts from. Each `fit` scores them on
     its own validation data. Any other best score lasts as long as the model is the same. A warning
     says if no epoch beat the earlier weights.
     """
@@ -98,7 +98,7 @@ class Checkpoint:
             self._best.value, self._file = None, os.fspath(self.path)
         known, monitor = self._best.value, self._best.monitor
         saved = self._saved_score(model, validate, monitor)
-        own = _score(validate, monitor) if model.epoch else None
+        own = _score(validate, monitor)
         if saved is None and own is None:
             self._inherited = known
         else:
@@ -155,9 +155,9 @@ class EarlyStopping:
     """Stop when `monitor` has not improved for `patience` epochs.
 
     With `restore`, the model then goes back to the best epoch's variables. A `fit` that runs out
-    of epochs first keeps its last ones. In a resumed training, the starting weights compete
-    for "val_loss" and "val_accuracy", with the rate that this training started at. The counts
-    of steps and epochs never go back.
+    of epochs first keeps its last ones. The starting weights compete for "val_loss" and
+    "val_accuracy", with the rate that this training started at. The counts of steps and epochs
+    never go back.
 
     `mode` is "min" or "max", whichever is better; only a name
     that ends in "loss" or "accuracy" can do without it.
@@ -176,7 +176,7 @@ class EarlyStopping:
     def start(self, model: Model, validate: Callable[[], Logs]) -> None:
         """Forget any earlier `fit`, whose weights must not replace this one's."""
         self.__post_init__()
-        if model.epoch and _score(validate, self.monitor) is not None:
+        if _score(validate, self.monitor) is not None:
             self(model, validate())
             self._start_leads = True
 

@@ -27,6 +27,11 @@ def samples(count, features=7):
     return x, x[:, :3].argmax(1)
 
 
+def partly_wrong(x, labels):
+    """Validation data whose loss falls at first, and then rises."""
+    return x, (labels + (np.arange(len(x)) % 4 == 0)) % 3
+
+
 def same_variables(first, second, tolerance=1e-6):
     assert_close(dict(first.variables), dict(second.variables), tolerance)
 
@@ -318,7 +323,7 @@ def test_only_a_boolean_from_a_callback_stops():
 def test_early_stopping_goes_back_to_the_checkpoint(tmp_path):
     (x, labels), model = samples(200), load()
     callbacks = [Checkpoint(tmp_path / "best.ms", "val_loss"), EarlyStopping(patience=2)]
-    history = model.fit((x, labels), 20, validation=(x, (labels + 1) % 3), callbacks=callbacks)
+    history = model.fit((x, labels), 20, validation=partly_wrong(x, labels), callbacks=callbacks)
     assert len(history["loss"]) == np.argmin(history["val_loss"]) + 3
     same_variables(model, msjax.load(tmp_path / "best.ms"), 0)
 
@@ -622,7 +627,7 @@ def test_a_best_checkpoint_has_the_weights_that_were_scored(tmp_path):
     (x, labels), model = samples(200), load()
     best, last = tmp_path / "best.ms", tmp_path / "last.ms"
     callbacks = [Checkpoint(last), EarlyStopping(patience=1), Checkpoint(best, "loss")]
-    history = model.fit((x, labels), 9, validation=(x, (labels + 1) % 3), callbacks=callbacks)
+    history = model.fit((x, labels), 9, validation=partly_wrong(x, labels), callbacks=callbacks)
     assert np.argmin(history["loss"]) == len(history["loss"]) - 1 < 8
     unstopped = load()
     unstopped.fit((x, labels), len(history["loss"]))
@@ -689,10 +694,8 @@ def test_a_checkpoint_is_named_by_its_score(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == [f"{history['loss'][0]:.3f}.ms"]
 
 
-@pytest.mark.parametrize(
-    ("monitor", "epoch", "passes"), [("val_loss", 0, 1), ("val_loss", 1, 2), ("loss", 1, 1)]
-)
-def test_the_starting_weights_are_scored_once_at_most(tmp_path, monitor, epoch, passes):
+@pytest.mark.parametrize(("monitor", "passes"), [("val_loss", 2), ("loss", 1)])
+def test_the_starting_weights_are_scored_once_at_most(tmp_path, monitor, passes):
     class Counted(list):
         passes = 0
 
@@ -701,7 +704,6 @@ def test_the_starting_weights_are_scored_once_at_most(tmp_path, monitor, epoch, 
             return super().__iter__()
 
     model, validation = load(), Counted([samples(100)])
-    model.epoch = epoch
     callbacks = [Checkpoint(tmp_path / "best.ms", monitor), EarlyStopping(monitor)]
     model.fit(samples(100), validation=validation, callbacks=callbacks)
     assert validation.passes == passes
@@ -935,3 +937,15 @@ def test_guessing_under_a_regression_loss_points_to_fine_tuning(rng):
 def test_an_autoencoder_asks_for_its_images_twice():
     with pytest.raises(MsjaxError, match="its inputs twice"):
         load("autoencoder_deconv").fit(np.zeros((3, 16, 12, 2)))
+
+
+def test_the_starting_weights_compete_before_any_epoch(tmp_path):
+    model, (x, labels) = load(), samples(10)
+    for _ in range(20):
+        model.train_step(x, labels)
+    before = copy.copy(model)
+    callbacks = [Checkpoint(tmp_path / "best.ms", "val_loss"), EarlyStopping(patience=1)]
+    with pytest.warns(UserWarning, match="no epoch beat"):
+        model.fit((x, (labels + 1) % 3), 3, validation=(x, labels), callbacks=callbacks)
+    same_variables(model, before, 0)
+    same_variables(msjax.load(tmp_path / "best.ms"), before, 0)
