@@ -52,7 +52,8 @@ def judge_by_differences(
     if not all(np.isfinite(output).all() for output in outputs):
         return report([], _NOT_FINITE, verdict=Verdict.NOT_FINITE)
     # A sum, such as a loss, averages most of its randomness away.
-    if any(varies(outputs, widening.run(flat, problem.arrays), _drift(outputs)) for _ in range(3)):
+    repeats = [widening.run(flat, problem.arrays) for _ in range(3)]
+    if any(varies(outputs, again, _drift(outputs)) for again in repeats):
         return report([], _RANDOM)
     cotangents = draw(outputs)[0]
     try:
@@ -73,7 +74,11 @@ def judge_by_differences(
         leaves = (leaf for leaf, array in enumerate(problem.arrays) if array.size)
         outcomes = [_judged(forward, observed, leaf, rng) for leaf in leaves]
     notes = explain_differences.notes(outcomes, precision, forward)
-    return report(list(_with_zeros_passed(outcomes)), *notes)
+    judged = report(list(_with_zeros_passed(outcomes)), *notes)
+    if not judged.ok and any(varies(outputs, again, 0) for again in repeats):
+        is_blurred = judged.verdict is Verdict.INCONCLUSIVE
+        return report([], _RANDOM) if is_blurred else judged.with_note(_RANDOM)
+    return judged
 
 
 def _drift(arrays: Arrays) -> float:

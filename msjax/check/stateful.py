@@ -14,15 +14,16 @@ from msjax.check.subject import Subject
 
 @contextmanager
 def restoring(subject: Subject) -> Iterator[Subject]:
-    """The subject with arguments of its own, which its forwards get once more at the end."""
+    """The subject with arrays of its own. At the end, its forwards get the arguments once more."""
     forwards = [subject.reference] * isinstance(subject.reference, NumpyForward)
     forwards += [subject.forward] if subject.forward else []
     if not forwards:
         yield subject
         return
-    args = jax.tree.map(_copied, subject.args)  # they may be the layer's own arrays
+    # They may be the layer's own arrays, which its forward writes into.
+    args, recorded = jax.tree.map(_copied, (subject.args, subject.recorded))
     try:
-        yield subject._replace(args=args)
+        yield subject._replace(args=args, recorded=recorded)
     finally:
         for forward in forwards:
             with suppress(Exception), np.errstate(all="ignore"):  # the check has shown any error

@@ -673,3 +673,20 @@ def test_a_backward_that_varies_a_little_fails(rng):
 
     report = check_gradient(numpy_forward(np.sin), (np.float64(X),), backward=racing)
     assert (report.verdict, "gives other results" in str(report)) == ("fail", True)
+
+
+def test_recorded_gradients_are_kept_from_a_forward_that_adds_to_their_buffer():
+    buffer = np.zeros_like(X)
+
+    def step(x):
+        buffer[:] += np.cos(x)
+        return np.sin(x).sum()
+
+    step(X)
+    assert check_gradient(numpy_forward(step), (X,), recorded=(1.0, (buffer,))).ok
+
+
+def test_a_little_randomness_beside_a_large_loss_is_named(rng):
+    loss = numpy_forward(lambda x: 500 + np.sin(x).sum() + 1e-3 * rng.random())
+    report = check_gradient(loss, (np.float64(X),), recorded=(1.0, (np.cos(np.float64(X)),)))
+    assert (report.ok, "fix its seed" in str(report)) == (False, True)
