@@ -128,7 +128,8 @@ def train(
     say(f"saved {output}{', with the best weights, as patience ran out' * stopped}")
     losses = start.losses + history.get("val_loss", [])
     if not (stopped or best) and losses and min(losses) < 0.95 * losses[-1]:
-        say(f"an earlier epoch had a val_loss of {min(losses):.4f}; --best FILE would keep it")
+        owner = "the starting weights" if min(losses) in start.losses else "an earlier epoch"
+        say(f"{owner} had a val_loss of {min(losses):.4f}; --best FILE keeps the best")
 
 
 class _Start:

@@ -47,7 +47,7 @@ def require_within(name: str | None, array: Any, bounds: tuple[float, float] | N
     if bounds is not None:
         (low, high), values = bounds, np.asarray(array)
         if (outside := values[(values < low) | (values > high)]).size:
-            role = "is the target of a cross-entropy" if low == 0 else "indexes a table"
+            role = f"indexes a table of {-low} rows" if low else "is the target of a cross-entropy"
             raise DataError(
                 f"input {name!r} {role}, and takes values from {low} to {high}, got {outside[0]}"
             )

@@ -259,7 +259,7 @@ def test_a_resumed_training_says_if_it_began_with_better_weights(folder):
     command("train", LENET, ".", *PREPARE, "--epochs", "30", "-o", "good.ms")
     options = "--validation", ".", "--lr", "0.1", "-o", "bad.ms"
     said = command("train", "good.ms", "wrong.npz", *PREPARE, *options).stdout
-    assert "an earlier epoch" in said
+    assert "the starting weights had" in said
     assert "learning to predict wrong.npz[y]" in said
 
 
