@@ -23,6 +23,7 @@ from msjax.graph.roles import index_bounds, indexed_table, network_variables, no
 from msjax.graph.steps import needed_for
 from msjax.graph.values import cast, refuse_byte_images, require_within
 from msjax.nnx._grouping import in_groups
+from msjax.nnx._keys import Randomness, dropout_key
 from msjax.ops._sharding import call_sharded
 from msjax.schema.file import Source
 
@@ -143,8 +144,9 @@ class Imported(nnx.Module):
         *inputs: Array,
         deterministic: bool | None = None,
         use_running_average: bool | None = None,
+        rngs: Randomness | None = None,
     ) -> Any:
-        """The predictions, or a tuple of several. A mode given here holds for this call alone."""
+        """The predictions, or a tuple of several. A mode or `rngs` holds for this call alone."""
         if deterministic is None:
             deterministic = self.deterministic
         if use_running_average is None:
@@ -157,7 +159,9 @@ class Imported(nnx.Module):
         variables = self._values()
         pairs = zip(inputs, self.program.roles.data, strict=True)
         data = [self._converted(variables, x, tensor) for x, tensor in pairs]
-        key = None if deterministic else jax.random.key(0) if self.rngs is None else self.rngs()
+        key = None
+        if not deterministic:
+            key = jax.random.key(0) if self.rngs is None else dropout_key(rngs, self.rngs)
         learns = self.learns_statistics and not use_running_average
 
         def run(arrays: Any) -> Any:

@@ -14,6 +14,7 @@ from jax import Array, lax
 from msjax import ops
 from msjax.errors import ArgumentError
 from msjax.nnx._inputs import require_features
+from msjax.nnx._keys import Randomness, dropout_key
 
 _TORCH_NAMES = {
     "w_ih": "weight_ih",
@@ -179,12 +180,13 @@ class LSTM(nnx.Module):
         *,
         lengths: Any = None,
         deterministic: bool | None = None,
+        rngs: Randomness | None = None,
     ) -> tuple[Array, tuple[Array, Array]]:
         """`state` is the initial `(h, c)`, shaped like the final one, and zero by default.
 
         `lengths` has the shape of the batch axes. Past a length, y is 0 and the state stays. One
         outside `[0, T]` is an error where its value is known, and is clipped under `jit`.
-        `deterministic` overrides the layer's mode for this call.
+        `deterministic` and `rngs` override the layer's own for this call.
         """
         if isinstance(x, tuple):
             raise ArgumentError("the layer is no cell: it takes the whole sequence, then (h, c)")
@@ -215,7 +217,7 @@ class LSTM(nnx.Module):
         if self.dtype is not None:
             operands = jax.tree.map(lambda array: array.astype(self.dtype), operands)
         deterministic = self.deterministic if deterministic is None else deterministic
-        key = None if deterministic or self.rngs is None else self.rngs()
+        key = None if deterministic or self.rngs is None else dropout_key(rngs, self.rngs)
         lengths = lengths if isinstance(lengths, Array | None) else np.asarray(lengths)
         outputs = ops.lstm(
             *operands,

@@ -545,3 +545,18 @@ def test_flaxs_kernels_go_into_a_file_as_the_manual_says(rng):
     x, pool = normal(rng, 8, 28, 20, 1), layers.MaxPool((2, 2))
     features = nnx.Sequential(first, nnx.relu, pool, second, nnx.relu, pool)(x)
     assert_close(module(x), dense(features.reshape(8, -1)), 1e-4)
+
+
+@pytest.mark.parametrize("is_imported", [False, True])
+def test_a_calls_rngs_decide_the_dropout(is_imported):
+    if is_imported:
+        layer, x = layers.load(model_path("mlp_dropout")), jnp.ones((16, 12))
+    else:
+        layer = layers.LSTM(4, 8, num_layers=2, dropout=0.3, rngs=nnx.Rngs(0))
+        x = jnp.ones((2, 3, 4))
+    layer.train()
+    first, again, other = (
+        jax.tree.leaves(nnx.Sequential(layer)(x, rngs=nnx.Rngs(seed)))[0] for seed in (1, 1, 2)
+    )
+    assert (np.array_equal(first, again), np.array_equal(first, other)) == (True, False)
+    assert_close(jax.tree.leaves(layer(x, rngs=nnx.Rngs(1).dropout()))[0], first, 0)
