@@ -140,7 +140,7 @@ def _check(
         report = check(subject)
     if report.verdict is Verdict.FAIL:
         subject, report = side_outputs.reconsidered(subject, report, check)
-    if report.oracle == "differences" and report.verdict is Verdict.INCONCLUSIVE:
+    if report.oracle == "differences" and not report.ok:
         report = stress.off_the_kinks(subject, report, check)
     notes = list(calling.mistakes(subject, report, check)) if report.verdict is Verdict.FAIL else []
     subject = subject._replace(by_differences=report.oracle == "differences")

@@ -71,6 +71,8 @@ def judge(
             "a gradient of zeros would pass too: the true one is zero, or no larger than what "
             "rounding does to it; try other arguments, or a wider dtype"
         )
+        if any(np.isnan(want).any() for want in comparisons[0].want):
+            note = "autodiff gives NaN here: wrap the reference in numpy_forward, for differences"
         return report(Verdict.INCONCLUSIVE, findings, note)
     notes = []
     if verdict is Verdict.FAIL and is_unrepeatable(partial(backward, cotangents[0])):

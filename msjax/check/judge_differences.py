@@ -100,7 +100,8 @@ def _judged(
         return min(tries, key=lambda outcome: (outcome.resolution, outcome.zero_within))
     best = min(failures, key=lambda outcome: outcome.unclear)
     causes = explain_differences.causes(best, observed, leaf)
-    return Outcome(replace(best.finding, cause=next(causes, None)), unclear=best.unclear)
+    finding = replace(best.finding, cause=next(causes, None), unclear=best.unclear)
+    return Outcome(finding, unclear=best.unclear)
 
 
 def _with_zeros_passed(outcomes: list[Outcome]) -> Iterator[Finding]:

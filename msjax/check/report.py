@@ -43,6 +43,7 @@ class Finding:
     `index`, `got`, `want` and `tolerance` are those of the worst element. `error` is the largest
     difference, relative to the element's size plus a typical one's. `count` is how many
     elements the verdict is about, and `excess` is each element's error over its tolerance.
+    In a failure by finite differences, `unclear` is the share that was too blurred to judge.
     """
 
     name: str
@@ -57,6 +58,7 @@ class Finding:
     tolerance: float | None = None
     cause: str | None = None
     excess: np.ndarray | None = field(default=None, repr=False, compare=False)
+    unclear: float = field(default=0.0, repr=False, compare=False)
 
     @property
     def share(self) -> float:

@@ -37,7 +37,12 @@ def variants(
 
 def off_the_kinks(subject: Subject, report: Report, check: Callable[[Subject], Report]) -> Report:
     """Differences show no slope at a kink, as for a zero bias before a ReLU. So move off it."""
-    unclear = [each.name for each in report.findings if each.verdict is Verdict.INCONCLUSIVE]
+    has_failed = report.verdict is Verdict.FAIL
+    unclear = [
+        each.name
+        for each in report.findings
+        if (each.unclear > 0.5 if has_failed else each.verdict is Verdict.INCONCLUSIVE)
+    ]
     if not unclear or subject.recorded:
         return report
     problem, rng = subject.problem(), np.random.default_rng(report.seed)
@@ -47,7 +52,13 @@ def off_the_kinks(subject: Subject, report: Report, check: Callable[[Subject], R
             array[...] = array + scales(array) * rng.uniform(0.02, 0.05, array.shape)
     with suppress(Exception):  # outside the domain
         other = check(subject._replace(args=problem.with_arrays(moved).args))
-        if other.verdict in (Verdict.PASS, Verdict.FAIL):
+        # A failure stands, but many more wrong elements show its cause better.
+        before, after = (sum(each.count for each in one.findings) for one in (report, other))
+        if (
+            other.verdict is Verdict.FAIL and after > 2 * before
+            if has_failed
+            else other.verdict in (Verdict.PASS, Verdict.FAIL)
+        ):
             note = f"no clear slope in {', '.join(unclear)}, as at a kink"
             return other.with_note(Caveat(f"{note}: this report is for slightly larger values"))
     return report

@@ -21,7 +21,7 @@ from msjax.check.problem import Arrays, MalformedGradients, Problem, is_float, t
 from msjax.check.pytorch import TorchBackward
 from msjax.check.report import Caveat, Report, Verdict
 from msjax.check.rewrite import rules_in, without_rules
-from msjax.check.tolerance import magnitude
+from msjax.check.tolerance import Precision, magnitude
 from msjax.errors import ArgumentError
 
 
@@ -106,7 +106,10 @@ class Subject(NamedTuple):
     def _against_itself(self, name: str, problem: Problem, seed: int, count: int) -> Report:
         oracle = None if self.by_differences else self._oracle_without_rules(problem)
         report = self._judge(name, problem, oracle, seed, count) if oracle else None
-        if report is None or any(f.verdict is Verdict.INCONCLUSIVE for f in report.findings):
+        if report is None or Verdict.INCONCLUSIVE in [
+            report.verdict,
+            *(f.verdict for f in report.findings),
+        ]:
             return self._judge(name, problem, None, seed, count)
         if rules_in(jax.make_jaxpr(problem.flat(self.reference))(*problem.arrays)):
             return report
@@ -241,7 +244,7 @@ class Subject(NamedTuple):
 
 
 def _differs(got: np.ndarray, want: np.ndarray, share: float = 1e-4) -> bool:
-    share = max(64 * float(jnp.finfo(got.dtype).eps), share)
+    share = max(64 * Precision.of([got.dtype, want.dtype]).epsilon, share)
     with np.errstate(invalid="ignore"):
         return got.shape != want.shape or bool(
             (np.isfinite(got) != np.isfinite(want)).any()

@@ -1,6 +1,7 @@
 import math
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -690,3 +691,29 @@ def test_a_little_randomness_beside_a_large_loss_is_named(rng):
     loss = numpy_forward(lambda x: 500 + np.sin(x).sum() + 1e-3 * rng.random())
     report = check_gradient(loss, (np.float64(X),), recorded=(1.0, (np.cos(np.float64(X)),)))
     assert (report.ok, "fix its seed" in str(report)) == (False, True)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_gradient_that_is_all_wrong_on_kinks_is_not_blamed_on_one_element(seed):
+    table = np.random.default_rng(seed).random(50)
+    report = check_gradient(
+        numpy_forward(lambda q: np.interp(q, np.arange(50), table)),
+        (np.arange(2.0, 42),),
+        backward=lambda dy, q: -dy * np.diff(table)[q.astype(int)],
+    )
+    assert (report.verdict, "the sign is flipped" in str(report)) == ("fail", True)
+
+
+def test_differences_take_over_where_autodiff_of_a_rules_forward_is_nan():
+    def plain(a):
+        values, vectors = jnp.linalg.eigh(a)
+        return vectors * jnp.sqrt(values) @ vectors.T
+
+    def at_identity(_, dy):
+        return ((dy + dy.T) / 4,)
+
+    root, identity = jax.custom_vjp(plain), np.eye(3, dtype="float32")
+    root.defvjp(lambda a: (plain(a), None), at_identity)
+    assert check_gradient(root, (identity,)).ok
+    report = check_gradient(plain, (identity,), backward=lambda dy, a: at_identity(a, dy))
+    assert "autodiff gives NaN" in str(report)
