@@ -75,6 +75,8 @@ def mistakes(subject: Subject, report: Report, check: Callable[[Subject], Report
         return
     yield from _wrong_order(subject)
     yield from _extra_outputs(subject)
+    if any(each.verdict is Verdict.FAIL and each.index is None for each in report.findings):
+        yield from _several_cotangents(subject)  # NumPy broadcasts a tuple of them silently
     if any(finding.cause == IGNORED_COTANGENT for finding in report.findings):
         yield from _for_a_cotangent_of_one(subject, check)
     problem = subject.problem()

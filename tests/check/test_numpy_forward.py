@@ -717,3 +717,9 @@ def test_differences_take_over_where_autodiff_of_a_rules_forward_is_nan():
     assert check_gradient(root, (identity,)).ok
     report = check_gradient(plain, (identity,), backward=lambda dy, a: at_identity(a, dy))
     assert "autodiff gives NaN" in str(report)
+
+
+def test_a_cache_in_the_shape_of_the_output_is_named():
+    forward = numpy_forward(lambda x: (np.maximum(x, 0), x))
+    report = check_gradient(forward, (X,), backward=lambda dy, x: dy * (x > 0))
+    assert "return the output alone" in str(report)
