@@ -125,7 +125,8 @@ def train(
         )
         raise typer.Exit(130) from None
     stopped = len(history["loss"]) < epochs
-    say(f"saved {output}{', with the best weights, as patience ran out' * stopped}")
+    kept = f", with the best weights and a rate of {loaded.learning_rate:.3g}" if stopped else ""
+    say(f"saved {output}{kept}{', as patience ran out' * stopped}")
     losses = start.losses + history.get("val_loss", [])
     if not (stopped or best) and losses and min(losses) < 0.95 * losses[-1]:
         owner = "the starting weights" if min(losses) in start.losses else "an earlier epoch"

@@ -89,8 +89,9 @@ def guessing(
     if accuracy >= share + min(0.02, share / 5, (1 - share) / 5):
         return None
     return (
-        f"an accuracy of {accuracy:.2f} is little or no better than always guessing one class "
-        f"({share:.2f}): {_REGRESSION_CURE if loss_kind == 'regression' else _CURES}"
+        f"the last epoch's accuracy of {accuracy:.2f} is little or no better than "
+        f"always guessing one class ({share:.2f}): "
+        f"{_REGRESSION_CURE if loss_kind == 'regression' else _CURES}"
     )
 
 

@@ -27,7 +27,7 @@ _GROWTH, _EXPLOSION = 100, 1e6  # of the loss, for a warning and for an error
 _UNBOUNDED = "it has no lower bound; check its sign, and that it is loss(predictions, targets)"
 _SORTED = (
     "the batches come sorted by their targets, so the model learns only the last ones, whatever "
-    "the scores say: shuffle the samples, as with DataLoader(shuffle=True)"
+    "the scores say: shuffle the samples, by shuffle=True here or in a loader"
 )
 _STALLED = "the rate was 0 for a whole epoch: a schedule counts steps, and `StepDecay` epochs"
 
@@ -184,7 +184,7 @@ def _epoch(
     rng = np.random.default_rng([model.seed, model.epoch]) if shuffle else None
     chunks = trainer.batcher.chunks(data, rng, trainer.loop.group)
     order = SampleOrder(trainer.batcher)
-    if trainer.batcher.is_stream(data):
+    if not shuffle or trainer.batcher.is_stream(data):
         chunks = order.watching(chunks)
     loss = right = first = 0.0
     steps = samples = 0

@@ -1,4 +1,4 @@
-"""Notices a stream whose samples come sorted by their targets, as from an unshuffled loader.
+"""Notices samples that come sorted by their targets, as from an unshuffled loader.
 
 The model then learns each class in turn and forgets the last, while its accuracy looks good.
 """

@@ -909,8 +909,10 @@ def test_a_stream_that_is_sorted_by_class_is_pointed_out():
 
     model.fit(batches(np.arange(200)))
     with pytest.warns(UserWarning, match="sorted by their targets") as caught:
-        model.fit(batches(np.argsort(labels)))
+        model.fit(batches(order := np.argsort(labels)))
     assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="sorted by their targets"):
+        model.fit((x[order], labels[order]), shuffle=False)
 
 
 def test_a_regression_that_training_ruins_is_pointed_out(rng):
