@@ -197,7 +197,7 @@ class Subject(NamedTuple):
             raise ArgumentError(
                 f"the recorded cotangent must be floats in the outputs' shapes, {shapes}"
                 + "; a loss's forward must return the loss alone"
-                * (shapes[0] == () and len(shapes) > 1)
+                * (len(shapes) > 1 and shapes[0] == ())
             )
         return [leaves]
 

@@ -777,3 +777,8 @@ def test_a_gradient_that_is_zero_only_at_these_arguments_gets_a_warning(rng):
 def test_recorded_gradients_need_their_cotangent():
     with pytest.raises(MsjaxError, match="for a loss, the cotangent is"):
         check_gradient(jnp.sum, (np.ones(3),), recorded={"w": np.ones(3)})
+
+
+def test_a_recorded_cotangent_for_no_float_output_is_refused():
+    with pytest.raises(MsjaxError, match="in the outputs' shapes"):
+        check_gradient(jnp.argmax, (X,), recorded=(1.0, (X,)))
