@@ -55,7 +55,11 @@ class Outcome(NamedTuple):
         return self.finding.verdict is Verdict.FAIL and self.unclear > 0.1
 
     def is_coarse(self, precision: Precision) -> bool:
-        return self.resolution > max(_FINE, 2 * precision.of_terms)
+        return self.resolution > _expected_resolution(precision)
+
+
+def _expected_resolution(precision: Precision) -> float:
+    return max(_FINE, 2 * precision.of_terms)
 
 
 def stretches(along: Callable[[float], Differences], rng: np.random.Generator) -> Sequence[float]:
@@ -138,7 +142,7 @@ class Gradient:
         size = self.got.size
         positions = list(range(size) if size <= WHOLE else known)
         found = Agreement([known.get(p) or self._alone(p) for p in positions], self.precision)
-        count, blur = max(int(found.wrong.sum()), 1), max(_FINE, 2 * self.precision.of_terms)
+        count, blur = max(int(found.wrong.sum()), 1), _expected_resolution(self.precision)
         if size > WHOLE:  # only those drawn at random stand for the rest
             count += round(found.wrong[_SMALLEST + 2 : SAMPLE].mean() * (size - len(positions)))
         return Outcome(

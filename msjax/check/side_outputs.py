@@ -33,9 +33,11 @@ def reconsidered(
 
 def _ignored(subject: Subject) -> tuple[int, ...]:
     """The outputs whose cotangents add nothing to any gradient, unless that is all of them."""
+    if subject.recorded:
+        return ()
     problem = subject.problem()
     outputs = problem.output_types()
-    if subject.recorded or not 1 < len(outputs) <= _MOST_OUTPUTS:
+    if not 1 < len(outputs) <= _MOST_OUTPUTS:
         return ()
     drawn = next(random_cotangents(outputs, 1, 0))
 

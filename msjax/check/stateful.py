@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from msjax.check.numpy_forward import NumpyForward
-from msjax.check.problem import copy_with_strides, is_float
+from msjax.check.problem import Problem, copy_with_strides, is_float
 from msjax.check.subject import Subject
 
 
@@ -27,7 +27,7 @@ def restoring(subject: Subject) -> Iterator[Subject]:
     finally:
         for forward in forwards:
             with suppress(Exception), np.errstate(all="ignore"):  # the check has shown any error
-                forward(*Subject(subject.reference, args).problem().args)
+                forward(*Problem(subject.reference, args).args)
 
 
 def _copied(leaf: Any) -> Any:

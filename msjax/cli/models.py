@@ -124,9 +124,11 @@ def train(
             "the remaining epochs, with every option but --learning-rate, since it holds its rate"
         )
         raise typer.Exit(130) from None
-    stopped = len(history["loss"]) < epochs
-    kept = f", with the best weights and a rate of {loaded.learning_rate:.3g}" if stopped else ""
-    say(f"saved {output}{kept}{', as patience ran out' * stopped}")
+    if stopped := len(history["loss"]) < epochs:
+        kept = f"the best weights and a rate of {loaded.learning_rate:.3g}"
+        say(f"saved {output}, with {kept}, as patience ran out")
+    else:
+        say(f"saved {output}")
     losses = start.losses + history.get("val_loss", [])
     if not (stopped or best) and losses and min(losses) < 0.95 * losses[-1]:
         owner = "the starting weights" if min(losses) in start.losses else "an earlier epoch"

@@ -10,6 +10,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from msjax.errors import DataError
 from msjax.schema import TensorSpec
+from msjax.train.metrics import channels_last
 
 type Loss = Callable[[Any, jax.Array], jax.Array]
 
@@ -41,7 +42,7 @@ def check_broadcasts(loss: Loss, predictions: TensorSpec, targets: TensorSpec, b
                 "class indices: pass one-hot rows, or a loss for integer labels. "
                 "Pass targets that are no classes as floats"
             )
-    is_nhwc = len(scores) == 3 and given == (*scores[1:], scores[0])
+    is_nhwc = len(scores) == 3 and (batch, *given) == channels_last((batch, *scores))
     if is_nhwc and found is None and crosses(scores) is False:
         raise DataError(
             f"the loss gets NCHW predictions {[batch, *scores]} and NHWC targets "
